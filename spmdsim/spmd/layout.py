@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
     @property
     def axes(self) -> GridAxes:
-        return tuple([axis for dim in self.dims for axis in dim])
+        return sum(self.dims, ())
 
     @property
     def is_whole(self) -> bool:
@@ -50,11 +50,13 @@ class Layout(NamedTuple):
         return Groups(self.grid, self.dims[dim])
 
     def with_dim(self, dim: int, axes: GridAxes) -> "Layout":
-        return self._replace(dims=(*self.dims[:dim], axes, *self.dims[dim + 1 :]))
+        dims = (*self.dims[:dim], axes, *self.dims[dim + 1 :])
+        return Layout(self.grid, dims, self.pending, self.reducer, self.device)
 
     def with_pending(self, axes: Iterable[int], reducer: str = "") -> "Layout":
         pending = tuple(sorted(axes))
-        return self._replace(pending=pending, reducer=(reducer or self.reducer) if pending else "add")
+        reducer = (reducer or self.reducer) if pending else "add"
+        return Layout(self.grid, self.dims, pending, reducer, self.device)
 
     def local_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         size = self.grid.size

@@ -1,8 +1,10 @@
 """Plan a reshard as a list of steps, priced in elements received per device. Nothing is emitted here."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate, groupby, pairwise, takewhile
+from operator import mul
 from typing import NamedTuple
 
 from spmdsim.sharding.grid import prime_factors
@@ -37,23 +39,33 @@ def route(shape: Shape, start: Layout, goal: Layout) -> Route:
     if start.device is not None:
         direct = goal.device is not None
         first = Step("send" if direct else "broadcast", start._replace(device=goal.device))
-        steps = [first, *route(shape, first.after, goal).steps]
-        return Route(tuple(steps), _price(shape, start, steps))
+        steps = (first, *route(shape, first.after, goal).steps)
+        return Route(steps, _price(shape, start, steps))
     # A whole value fits any grid.
     here = start._replace(grid=goal.grid) if start.is_whole else start
     there = goal._replace(grid=here.grid) if goal.is_whole else goal
     same_sums = (here.grid, here.reducer) == (there.grid, there.reducer)
     kept = [axis for axis in here.pending if axis in there.pending and same_sums]
     reduced = there._replace(device=None).with_pending(kept)
-    options = [_Walk(here, reduced).without_permute(), _Walk(here, reduced).with_permute()]
-    steps = min((option for option in options if option is not None), key=lambda s: _price(shape, here, s))
+    options = [Route(steps, _price(shape, here, steps)) for steps in _walks(here, reduced)]
+    best = min(options, key=lambda option: option.cost)
     if added := tuple(axis for axis in there.pending if axis not in kept):
-        steps.append(Step("unreduce", there, added))
-    return Route(tuple(steps), _price(shape, here, steps))
+        return best._replace(steps=(*best.steps, Step("unreduce", there, added)))
+    return best
+
+
+@lru_cache(maxsize=2**14)
+def _walks(start: Layout, goal: Layout) -> tuple[tuple[Step, ...], ...]:
+    """The ways between two layouts. Only their prices depend on the tensor's shape."""
+    found = (_Walk(start, goal).without_permute(), _Walk(start, goal).with_permute())
+    return tuple(dict.fromkeys(tuple(steps) for steps in found if steps is not None))
 
 
 class _Walk:
-    """Steps from one layout toward another."""
+    """Steps from one layout toward another.
+
+    Each move takes a whole run of axes, so that a mesh axis of 64 costs no more to plan than one of 2.
+    """
 
     def __init__(self, start: Layout, goal: Layout) -> None:
         self.now, self.goal = start, goal
@@ -72,7 +84,8 @@ class _Walk:
                 continue
             wanted = self.goal.axes
             stray = [dim for dim in self.dims if self.excess(dim)]
-            self.gather(min(stray, key=lambda dim: self.now.dims[dim][-1] in wanted), 1)
+            dim = min(stray, key=lambda dim: self.now.dims[dim][-1] in wanted)
+            self.gather(dim, self.last_run(dim))
         self.reduce_unwanted()
         return self.steps
 
@@ -83,22 +96,19 @@ class _Walk:
             pass
         pool = range(len(size)) if foreign else self.goal.axes
         for dim in self.dims:
-            for prime in self.lacking(dim):
-                free = (axis for axis in pool if size[axis] == prime and axis not in self.now.axes)
-                if (axis := next(free, None)) is not None:
-                    self.split(dim, axis)
+            if primes := self.lacking(dim):
+                self.split(dim, _draw(self.free(pool), primes, size))
         self.reduce([axis for axis in self.now.pending if axis not in self.goal.pending])
         for dim in self.dims:
             while self.lacking(dim):
                 if not any(self.trade_spare(source, dim) for source in self.dims):
                     return None
         grid = self.goal.grid
-        spare = [a for a in (range(len(grid.sizes)) if foreign else self.now.axes) if a not in self.goal.axes]
-        landing = self.goal
+        landing, wanted = self.goal, self.goal.axes
+        spare = [a for a in (range(len(grid.sizes)) if foreign else self.now.axes) if a not in wanted]
         for dim in self.dims:
-            for prime in self.surplus(dim):
-                spare.remove(axis := next(axis for axis in spare if grid.sizes[axis] == prime))
-                landing = landing.with_dim(dim, (*landing.dims[dim], axis))
+            if primes := self.surplus(dim):
+                landing = landing.with_dim(dim, landing.dims[dim] + _draw(spare, primes, grid.sizes))
         if landing != self.now:
             self.add(Step("collective_permute", landing))
         for dim in self.dims:
@@ -108,7 +118,20 @@ class _Walk:
     def excess(self, dim: int) -> GridAxes:
         """The dim's axes from the first that the goal does not have in that place."""
         have, want = self.now.dims[dim], self.goal.dims[dim]
-        return have[next((i for i, axis in enumerate(have) if want[i : i + 1] != (axis,)), len(have)) :]
+        if have == want[: len(have)]:
+            return ()
+        return have[next(i for i, axis in enumerate(have) if want[i : i + 1] != (axis,)) :]
+
+    def last_run(self, dim: int) -> int:
+        """How many of the dim's last axes share a fate: the goal has none, or has them side by side."""
+        wanted, neighbours = self.goal.axes, {pair for axes in self.goal.dims for pair in pairwise(axes)}
+        pairs = reversed(list(pairwise(self.excess(dim))))
+        joined = takewhile(lambda pair: pair in neighbours or set(pair).isdisjoint(wanted), pairs)
+        return 1 + len(list(joined))
+
+    def free(self, axes: Iterable[int]) -> list[int]:
+        taken = self.now.axes
+        return [axis for axis in axes if axis not in taken]
 
     def wanted(self, dim: int) -> GridAxes:
         """The axes that the dim can take on next."""
@@ -124,11 +147,12 @@ class _Walk:
 
     def split_wanted(self) -> bool:
         """Slices go before reduce-scatters, which they make cheaper."""
-        ready = [
-            (dim, axis) for dim in self.dims for axis in self.wanted(dim)[:1] if axis not in self.now.axes
-        ]
+        taken, pending = self.now.axes, self.now.pending
+        ready = [(dim, axes) for dim in self.dims if (axes := self.wanted(dim)) and axes[0] not in taken]
         if ready:
-            self.split(*min(ready, key=lambda pair: pair[1] in self.now.pending))
+            dim, axes = min(ready, key=lambda pair: pair[1][0] in pending)
+            _, alike = next(groupby(axes, lambda axis: (axis in taken, axis in pending)))
+            self.split(dim, tuple(alike))
         return bool(ready)
 
     def reduce_unwanted(self) -> bool:
@@ -136,28 +160,30 @@ class _Walk:
         return self.reduce([axis for axis in self.now.pending if axis not in wanted])
 
     def trade_wanted(self) -> bool:
-        for source, target in ((a, b) for a in self.dims for b in self.dims if a != b):
-            leaving, wanted = self.excess(source), self.wanted(target)
-            for count in range(min(len(leaving), len(wanted)), 0, -1):
-                if leaving[-count:] == wanted[:count]:
-                    self.trade(source, target, count)
-                    return True
+        takers = [(dim, axes) for dim in self.dims if (axes := self.wanted(dim))]
+        for source in self.dims:
+            leaving = self.excess(source)
+            for target, wanted in takers:
+                if wanted[0] in leaving:
+                    moved = leaving[leaving.index(wanted[0]) :]
+                    if moved == wanted[: len(moved)]:
+                        self.trade(source, target, len(moved))
+                        return True
         return False
 
     def trade_spare(self, source: int, target: int) -> bool:
         movable = math.gcd(math.prod(self.surplus(source)), math.prod(self.lacking(target)))
-        axes = self.now.dims[source]
-        counts = [
-            count for count in range(1, len(axes) + 1) if movable % self.now.grid.size(axes[-count:]) == 0
-        ]
-        if counts:
-            self.trade(source, target, counts[-1])
-        return bool(counts)
+        sizes = (self.now.grid.sizes[axis] for axis in reversed(self.now.dims[source]))
+        count = len(list(takewhile(lambda ways: movable % ways == 0, accumulate(sizes, mul))))
+        if count:
+            self.trade(source, target, count)
+        return bool(count)
 
-    def split(self, dim: int, axis: int) -> None:
-        now = self.now
-        after = now.with_dim(dim, (*now.dims[dim], axis)).with_pending(a for a in now.pending if a != axis)
-        self.add(Step("reduce_scatter" if axis in now.pending else "slice", after, (axis,), target=dim))
+    def split(self, dim: int, axes: GridAxes) -> None:
+        for is_pending, alike in groupby(axes, self.now.pending.__contains__):
+            now, run = self.now, tuple(alike)
+            after = now.with_dim(dim, now.dims[dim] + run).with_pending(set(now.pending).difference(run))
+            self.add(Step("reduce_scatter" if is_pending else "slice", after, run, target=dim))
 
     def reduce(self, axes: GridAxes | list[int]) -> bool:
         if axes:
@@ -186,7 +212,19 @@ class _Walk:
         self.now = step.after
 
 
-def _price(shape: Shape, start: Layout, steps: list[Step]) -> float:
+def _draw(pool: list[int], primes: Iterable[int], sizes: Sequence[int]) -> GridAxes:
+    """Take from the pool its first axis of each size, for as long as it has one."""
+    drawn = []
+    for prime in primes:
+        for axis in pool:
+            if sizes[axis] == prime:
+                pool.remove(axis)
+                drawn.append(axis)
+                break
+    return tuple(drawn)
+
+
+def _price(shape: Shape, start: Layout, steps: Sequence[Step]) -> float:
     befores = [start, *(step.after for step in steps)]
     return sum(cost + _LAUNCH_COST for pair in zip(befores, steps) for cost in _received(shape, *pair))
 
