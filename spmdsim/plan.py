@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from spmdsim.allocation import building_a_graph
-from spmdsim.backends.jax_devices import run_on_jax
 from spmdsim.errors import InputError, ReplicaError, suggest
 from spmdsim.footprint import require_memory
 from spmdsim.formats.exporter import to_stablehlo
@@ -113,6 +112,8 @@ class Plan:
             raise InputError(f"there is no backend {backend!r}", suggest(backend, BACKENDS))
         inputs = with_tokens(self.annotated.main.params, as_inputs(self.params, arrays))
         if backend == "jax":
+            from spmdsim.backends.jax_devices import run_on_jax  # slow to import, for the default backend
+
             execution = Execution(run_on_jax(self.partitioned, self.annotated, inputs, platform), Run())
         else:
             execution = self.simulator.execute(inputs)

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
-
-import networkx as nx
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spmdsim.ir.types import TensorType
 from spmdsim.limits import DEFAULT_LIMITS, Limits
 from spmdsim.sharding import Mesh, Sharding
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class Frame(NamedTuple):
@@ -145,13 +146,15 @@ class Region:
         used = [value for inner in self.instructions for value in inputs_of(inner)] + self.outputs
         return [value for value in dict.fromkeys(used) if value not in own]
 
-    def graph(self) -> nx.MultiDiGraph:
+    def graph(self) -> "nx.MultiDiGraph":
         """The dataflow graph, as it stands now.
 
         Its nodes are the instructions, the values that come from outside, and the region itself, which
         consumes the outputs. Each edge is keyed by operand slot and carries its `value`. What an
         instruction's regions capture takes the slots after its operands.
         """
+        import networkx as nx  # takes a tenth of a small run to import
+
         graph = nx.MultiDiGraph()
         graph.add_nodes_from([*self.params, *self.instructions, self])
         own = set(self.instructions)

@@ -4,8 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import networkx as nx
-
 from spmdsim.ir import Instruction, Region, Value
 from spmdsim.ir.ops import is_observer
 from spmdsim.propagation.edges import EDGE_OPS, entry_edges, exit_edges
@@ -153,6 +151,10 @@ class _Constraints:
 
     def settle_groups(self) -> None:
         """Groups that share a value are one. Members that disagree each get an open constraint instead."""
+        if not self.memberships:
+            return
+        import networkx as nx  # slow to import, and few programs have groups
+
         links = nx.Graph()
         marks: dict[Value, Instruction] = {}
         for op in (use.op for use in self.memberships if use.op):
