@@ -4,13 +4,14 @@ The runtime stores a value once for each device that may hold different data, so
 grid axes each value varies along. It also knows which ops are views, and when each array is freed.
 """
 
-from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from spmdsim.ir import Instruction, Module, Region, Value, inputs_of
 from spmdsim.ir.ops import MATRIX_OPS
+from spmdsim.ir.spread import Mask, mask_of, spread
 from spmdsim.runtime.numerics import working_type
-from spmdsim.sharding import Grid, Groups
+from spmdsim.sharding import Groups
 from spmdsim.spmd.driver import Partitioned
 
 _SPREADS = frozenset({"broadcast_in_dim", "constant", "iota"})
@@ -39,12 +40,9 @@ def require_memory(partitioned: Partitioned, annotated: Module) -> None:
 
 
 def estimate(partitioned: Partitioned, annotated: Module) -> Footprint:
-    main, walk = partitioned.module.main, _Walk(partitioned.grid)
+    main, walk = partitioned.module.main, _Walk(partitioned)
     held = sum([param.type.nbytes for param in annotated.main.params])
-    for param, layout in zip(main.params, partitioned.inputs):
-        alone = layout.device is not None
-        walk.varies[param] = walk.everywhere if alone else _mask((*layout.axes, *layout.pending))
-        held += walk.stored(param) if walk.varies[param] else 0
+    held += sum([walk.stored(param) for param in main.params if walk.varies[param]])
     running = walk.peak(main)
     whole = [result.type.nbytes for result in annotated.results]
     assembling = (
@@ -57,16 +55,37 @@ def estimate(partitioned: Partitioned, annotated: Module) -> Footprint:
     return Footprint(held + max(running, assembling), place)
 
 
+def _stored_apart(partitioned: Partitioned) -> dict[Value, Mask]:
+    """For each value, the grid axes along which the runtime keeps an entry for every device."""
+    grid, main = partitioned.grid, partitioned.module.main
+    everywhere = mask_of(range(len(grid.sizes)))
+
+    @cache
+    def along(groups: Groups) -> Mask | None:
+        aligned = groups.on(grid)
+        return mask_of(aligned.axes) if aligned else None
+
+    def transfer(op: Instruction, before: Mask) -> Mask:
+        if "groups" not in op.attrs:
+            return everywhere if op.op == "partition_id" else before
+        if (axes := along(op.attrs["groups"])) is None:
+            return everywhere
+        return before & ~axes if op.op in _SAME_FOR_GROUP else before | axes
+
+    params = {
+        param: mask_of(layout.axes + layout.pending) if layout.device is None else everywhere
+        for param, layout in zip(main.params, partitioned.inputs)
+    }
+    return spread(main, params, transfer)
+
+
 class _Walk:
-    def __init__(self, grid: Grid) -> None:
-        self.varies: dict[Value, int] = {}
-        """For each value, a bit for each grid axis along which devices may differ."""
-        self.everywhere = _mask(range(len(grid.sizes)))
+    def __init__(self, partitioned: Partitioned) -> None:
+        self.varies = _stored_apart(partitioned)
         self.largest = (0, "")
-        self._grid = grid
-        self._copies: dict[int, int] = {}
-        self._group_masks: dict[Groups, int | None] = {}
-        self._spread: set[Value] = set()
+        self._grid = partitioned.grid
+        self._copies: dict[Mask, int] = {}
+        self._repeating: set[Value] = set()
 
     def stored(self, value: Value) -> int:
         """The bytes of an array that holds the value for all devices."""
@@ -86,7 +105,7 @@ class _Walk:
         for index, (op, inputs) in enumerate(steps):
             for value in inputs:
                 last_use[owner.get(value, value)] = index
-            scratch = self._follow(op, inputs)
+            scratch = self._peak_inside(op)
             if self._is_view(op):
                 if inputs:
                     owner[op.result] = owner.get(inputs[0], inputs[0])
@@ -109,58 +128,22 @@ class _Walk:
         return highest
 
     def _is_view(self, op: Instruction) -> bool:
-        if op.op in _SPREADS or (op.op in _VIEWS and op.operands[0] in self._spread):
+        if op.op in _SPREADS or (op.op in _VIEWS and op.operands[0] in self._repeating):
             if op.op == "reshape":  # numpy has to write the repeats out
                 return False
-            self._spread.add(op.results[0])
+            self._repeating.add(op.results[0])
             return True
         return op.op in _VIEWS
 
-    def _follow(self, op: Instruction, inputs: list[Value]) -> int:
-        """Record how the op's results vary. Returns the peak of its regions."""
-        mask = 0
-        for value in inputs:
-            mask |= self.varies[value]
-        if op.op in _CONTROL_FLOW:
-            return self._loop(op) if op.op == "while" else self._branch(op)
-        if "groups" in op.attrs:
-            along = self._along(op.attrs["groups"])
-            if along is None:
-                mask = self.everywhere
-            else:
-                mask = mask & ~along if op.op in _SAME_FOR_GROUP else mask | along
-        elif op.op == "partition_id":
-            mask = self.everywhere
-        for result in op.results:
-            self.varies[result] = mask
-        return 0
-
-    def _branch(self, op: Instruction) -> int:
-        peak = max([self.peak(region) for region in op.regions])
-        self._widen(op.results, op.operands[:1] * len(op.results))
-        for region in op.regions:
-            self._widen(op.results, region.outputs)
-        return peak
-
-    def _loop(self, op: Instruction) -> int:
-        """Masks only grow, and are kept between visits, so nested loops settle in a few passes in all."""
-        condition, body = op.regions
-        self._widen(op.results, op.operands)
-        while True:
-            for region in op.regions:
-                self._widen(region.params, op.results)
-            peak = max(self.peak(condition), self.peak(body))
-            grew = self._widen(op.results, body.outputs)
-            if not (self._widen(op.results, condition.outputs * len(op.results)) or grew):
-                # To notice a cycle, the runtime keeps one earlier state.
-                changing = (new for new, old in zip(body.outputs, body.params) if new is not old)
-                return peak + sum(map(self.stored, changing))
-
-    def _widen(self, targets: list[Value], sources: list[Value]) -> bool:
-        before = [self.varies.get(target) for target in targets]
-        for target, source in zip(targets, sources):
-            self.varies[target] = self.varies.get(target, 0) | self.varies[source]
-        return before != [self.varies[target] for target in targets]
+    def _peak_inside(self, op: Instruction) -> int:
+        if op.op not in _CONTROL_FLOW:
+            return 0
+        peak = max(map(self.peak, op.regions))
+        if op.op != "while":
+            return peak
+        # To notice a cycle, the runtime keeps one earlier state.
+        body = op.regions[1]
+        return peak + sum([self.stored(new) for new, old in zip(body.outputs, body.params) if new is not old])
 
     def _scratch(self, op: Instruction, result_bytes: int) -> int:
         """What a kernel needs besides its result: copies of operands, and a convolution's patches."""
@@ -175,13 +158,3 @@ class _Walk:
             taps = op.operands[1].type.size // features * op.attrs["feature_group_count"]
             scratch += widening * result_bytes // features * taps
         return scratch + (widening * result_bytes if widening > 1 else 0)
-
-    def _along(self, groups: Groups) -> int | None:
-        if groups not in self._group_masks:
-            aligned = groups.on(self._grid)
-            self._group_masks[groups] = _mask(aligned.axes) if aligned else None
-        return self._group_masks[groups]
-
-
-def _mask(axes: Iterable[int]) -> int:
-    return sum([1 << axis for axis in set(axes)])

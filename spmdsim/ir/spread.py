@@ -1,0 +1,55 @@
+"""Follow a per-device program's dataflow, to find the axes along which devices may hold different data."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from spmdsim.ir.graph import Instruction, Region, Value, inputs_of
+
+Mask = int
+"""A bit for each axis. The caller decides what the axes are."""
+
+Transfer = Callable[[Instruction, Mask], Mask]
+"""From the axes along which an op's inputs vary, to those along which its results do."""
+
+
+def mask_of(axes: Iterable[int]) -> Mask:
+    return sum([1 << axis for axis in set(axes)])
+
+
+def spread(main: Region, params: Mapping[Value, Mask], transfer: Transfer) -> dict[Value, Mask]:
+    """A mask for each value outside combiners. What a loop or a branch gives varies with its predicate."""
+    masks = dict(params)
+
+    def joined(values: Iterable[Value]) -> Mask:
+        mask = 0
+        for value in values:
+            mask |= masks.get(value, 0)
+        return mask
+
+    def visit(region: Region) -> None:
+        for op in region.instructions:
+            if op.op == "while":
+                visit_loop(op)
+            elif op.op in ("case", "if"):
+                for branch in op.regions:
+                    visit(branch)
+                for result, *outputs in zip(op.results, *(branch.outputs for branch in op.regions)):
+                    masks[result] = joined([op.operands[0], *outputs])
+            else:
+                masks.update(dict.fromkeys(op.results, transfer(op, joined(inputs_of(op)))))
+
+    def visit_loop(loop: Instruction) -> None:
+        condition, body = loop.regions
+        # Starting from an earlier visit's answer keeps nested loops from multiplying their passes.
+        carried = [joined(pair) for pair in zip(loop.operands, loop.results)]
+        while True:
+            for region in loop.regions:
+                masks.update(zip(region.params, carried))
+                visit(region)
+            widened = [own | joined([out, *condition.outputs]) for own, out in zip(carried, body.outputs)]
+            if widened == carried:
+                break
+            carried = widened
+        masks.update(zip(loop.results, carried))
+
+    visit(main)
+    return masks
