@@ -114,7 +114,7 @@ def _save(
     reproducer: Path | None,
 ) -> Iterator[str]:
     from spmdsim.checking.arrays import write_arrays
-    from spmdsim.scenario.record import recorded
+    from spmdsim.scenario.record import recordable_inputs, recorded
     from spmdsim.scenario.reproducer import write_reproducer
 
     report, protected = outcome.report, outcome.files
@@ -131,6 +131,8 @@ def _save(
     if record:
         write_file(record, recorded(outcome.source, request, report, record), protected)
         yield f"\nPinned this plan in {record}."
+        if request.inputs and not recordable_inputs(request, report.plan):
+            yield f"The arrays of {request.inputs} are not under the inputs' names, so pass --inputs again."
     if reproducer and (report.ours.problems or (report.xla and report.xla.problems)):
         with working("Cutting the program down"):
             count = write_reproducer(report, request, reproducer, protected)

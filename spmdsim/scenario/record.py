@@ -11,6 +11,7 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.scalarstring import LiteralScalarString
 
 from spmdsim.checking import expectations
+from spmdsim.checking.arrays import read_arrays
 from spmdsim.checking.report import Report
 from spmdsim.errors import UnsupportedError
 from spmdsim.ir import Value
@@ -44,6 +45,9 @@ def recorded(source: Source, request: Request, report: Report, destination: Path
         data = {"version": VERSION, "program": LiteralScalarString(decode(source.content, source.name))}
     else:
         data = {"version": VERSION, "program": from_there(source.path)}
+    if request.inputs:
+        for name in recordable_inputs(request, report.plan):
+            _read_from(data.setdefault("inputs", {}), name, from_there(request.inputs))
     if request.devices:
         data["devices"] = request.devices
     if request.mesh:
@@ -60,6 +64,22 @@ def recorded(source: Source, request: Request, report: Report, destination: Path
     kept = data.pop("expect", None) or {}
     data["expect"] = {**kept, **_pins(report.plan, list(source.scenario.steps) if source.scenario else [])}
     return dump(data)
+
+
+def recordable_inputs(request: Request, plan: Plan) -> list[str]:
+    """The arrays of `--inputs`, unless one is not under its input's name, which is all that `file` reads."""
+    keys = list(read_arrays(request.inputs, request.limits)) if request.inputs else []
+    names = Counter(param.name for param in plan.params)
+    return keys if all(names[key] == 1 for key in keys) else []
+
+
+def _read_from(inputs: dict[str, Any], name: str, file: str) -> None:
+    own = inputs.get(name)
+    if not own or own.anchor.value or own.merge:  # what inputs share through an anchor must not change
+        own = inputs[name] = inline(dict(own or {}))
+    for key in ("range", "value"):
+        own.pop(key, None)
+    own["file"] = file
 
 
 def inline(mapping: dict[str, Any]) -> CommentedMap:

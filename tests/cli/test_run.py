@@ -114,6 +114,29 @@ def test_a_module_is_recorded_with_its_overrides(cli, tmp_path):
     assert f"bytes: {run['bytes']}" in pinned.read_text()
 
 
+def test_a_recording_replays_on_the_given_inputs(cli, tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        "version: 1\nmesh: {i: 2}\ninputs:\n  x: &same {shape: [4], value: 2, sharding: [i]}\n  y: *same\n"
+        "  z:\n    shape: [4]  # four\n    range: [0, 1]\n"
+        "steps:\n  s: {op: multiply, args: [x, y]}\n  t: {op: add, args: [s, z]}\n"
+    )
+    np.savez(tmp_path / "in.npz", x=5 * ones(4), z=ones(4))
+    pinned = tmp_path / "pinned.yaml"
+    assert cli("run", tmp_path / "s.yaml", "--inputs", tmp_path / "in.npz", "--record", pinned).status == 0
+    assert cli("run", pinned, "--outputs", tmp_path / "out.npz").status == 0
+    assert np.load(tmp_path / "out.npz")["t"].tolist() == [11] * 4
+    assert "# four" in pinned.read_text()
+
+
+def test_a_recording_says_when_it_cannot_keep_the_inputs(cli, tmp_path):
+    np.savez(tmp_path / "in.npz", ones(8, 16))
+    pinned = tmp_path / "pinned.yaml"
+    assert (
+        "pass --inputs again" in cli("run", LINEAR, "--inputs", tmp_path / "in.npz", "--record", pinned).out
+    )
+    assert cli("run", pinned).status == 0
+
+
 def test_init_writes_a_scenario_that_passes_and_never_overwrites(cli, tmp_path):
     path = tmp_path / "first.yaml"
     assert cli("init", path).status == cli("run", path).status == 0
