@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from spmdsim.analysis.naming import stem
 from spmdsim.analysis.provenance import Provenance, Root
 from spmdsim.analysis.refusals import Loss, Refusals, linked_dims
 from spmdsim.ir import Instruction, Module, Value
@@ -61,6 +62,14 @@ def values_to_explain(module: Module, query: str) -> list[Value]:
     read = {value for op in module.main.walk() if op not in makers for value in op.operands}
     read.update(module.main.outputs)
     return [value for value in found if value in read] or found
+
+
+def one_of_each_kind(values: list[Value]) -> list[Value]:
+    """Drop a value whose name, type and sharding only repeat those of an earlier one, as in a later layer."""
+    first: dict[object, Value] = {}
+    for value in values:
+        first.setdefault((stem(value), value.type, value.sharding), value)
+    return list(first.values())
 
 
 def _with_nested(op: Instruction) -> list[Instruction]:

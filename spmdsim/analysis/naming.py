@@ -6,10 +6,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 
 from spmdsim.ir import Frame, Instruction, Module, Value
-from spmdsim.ir.source import variables_of
+from spmdsim.ir.source import user_frames, variables_of
 
 _NUMBER = re.compile(r"(\d+)")
-_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _MOST_FRAMES = 3
 _STATEMENTS = {"manual": "shard_map", "reshard": "reshard", "sharding_constraint": "constraint"}
 
@@ -38,7 +37,7 @@ class Names:
         """The innermost line of the user's own, then its caller for as long as it is in a helper."""
         frames = self._frames(op)
         if (lines := self._sources.get(frames)) is None:
-            own = [frame for frame in frames if not _LIBRARY.search(frame.file)] or frames
+            own = user_frames(frames)
             count = 1
             while count < min(len(own), _MOST_FRAMES) and self._is_in_helper(own[count - 1]):
                 count += 1
@@ -55,8 +54,8 @@ class Names:
 
     def family(self, value: Value) -> Hashable:
         """Equal for values that differ only in the numbers in their names, as those of two layers do."""
-        stem = _NUMBER.sub("0", value.name)
-        return stem, value in self._signature, value.type, value.declared, self.site(self.definition(value))
+        site = self.site(self.definition(value))
+        return stem(value), value in self._signature, value.type, value.declared, site
 
     def families(self, values: Iterable[Value]) -> list[list[Value]]:
         found: dict[Hashable, list[Value]] = defaultdict(list)
@@ -97,6 +96,11 @@ class Names:
 def is_in_python(frames: Sequence[Frame]) -> bool:
     """An op with no location is placed at its line in the module's text, where there are no functions."""
     return bool(frames and frames[0].function)
+
+
+def stem(value: Value) -> str:
+    """The value's name, with the numbers that tell layers apart made equal."""
+    return _NUMBER.sub("0", value.name)
 
 
 def pattern(values: Sequence[Value]) -> str:

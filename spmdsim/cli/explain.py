@@ -26,7 +26,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Say why a value has its sharding, and why its other dims have none."""
-    from spmdsim.analysis.explain import Explainer, values_to_explain
+    from spmdsim.analysis.explain import Explainer, one_of_each_kind, values_to_explain
     from spmdsim.analysis.provenance import Provenance
     from spmdsim.plugins import load_plugins
     from spmdsim.propagation import propagate_module
@@ -38,7 +38,8 @@ def command(
         program = open_program(file, devices, limit, sets, mesh)
         provenance = Provenance(propagate_module(program.source, as_compiled=True))
         values = values_to_explain(provenance.propagation.module, value)
-        shown = values if everything or json else values[:_MOST_VALUES]
+        is_brief = len(values) > _MOST_VALUES and not (everything or json)
+        shown = one_of_each_kind(values)[:_MOST_VALUES] if is_brief else values
         explanations = list(map(Explainer(provenance).explain, shown))
         wording = Wording(provenance)
     if json:

@@ -1,9 +1,10 @@
 """What the user's own source says about a program: its lines, and the variables that hold its values."""
 
 import ast
+import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -11,16 +12,21 @@ from typing import NamedTuple
 
 from spmdsim.ir.graph import Frame, Instruction, Module, Value
 
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+_LIBRARY = re.compile(r"(^|[/\\])(site|dist)-packages[/\\]")
 _LARGEST_SOURCE = 2**21
 
 
+def user_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """The frames outside installed libraries such as flax, or else all of them."""
+    return [frame for frame in frames if not _LIBRARY.search(frame.file)] or frames
+
+
 def user_frame(op: Instruction) -> Frame | None:
-    """The innermost frame outside installed libraries such as flax, or else the innermost of all.
+    """The innermost of the op's `user_frames`.
 
     A lambda that applies a constraint is a helper with many callers, and the caller says more.
     """
-    frames = list(filter(_is_users, op.location.frames)) or op.location.frames
+    frames = user_frames(op.location.frames)
     if op.op == "sharding_constraint" and len(frames) > 2 and frames[0].function.endswith("<lambda>"):
         return frames[1]
     return frames[0] if frames else None
@@ -62,10 +68,6 @@ def variables_of(module: Module) -> dict[Value, Variable]:
     return names
 
 
-def _is_users(frame: Frame) -> bool:
-    return not any(folder in frame.file for folder in _LIBRARY_FOLDERS)
-
-
 def _is_gradient(op: Instruction) -> bool:
     """JAX gives an op of the backward pass the line of the op that it differentiates."""
     return "transpose(" in op.location.scope
@@ -81,7 +83,7 @@ def _statements(file: str) -> dict[int, tuple[range, str, str]]:
     """For each line of an assignment to one name: the statement's lines, its function, and that name."""
     path = Path(file)
     try:
-        if path.suffix != ".py" or not _is_users(Frame(file, 0)) or not path.is_file():
+        if path.suffix != ".py" or _LIBRARY.search(file) or not path.is_file():
             return {}
         with path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
             tree = ast.parse(stream.read(_LARGEST_SOURCE))

@@ -10,9 +10,11 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
+from spmdsim.analysis.naming import pattern, stem
 from spmdsim.analysis.refusals import Loss
 from spmdsim.analysis.trace import Step, Trace, reach
 from spmdsim.backends.shardy import Comparison
+from spmdsim.ir import Value
 from spmdsim.propagation import Direction, Rule
 from spmdsim.propagation.engine import TIERS
 from spmdsim.propagation.rule import factor_name
@@ -109,9 +111,14 @@ class _Lines:
         yield from self._ranking("Steps by round", Counter(map(_round_title, trace.steps)).items())
         lines = Counter(line_of(step.op) or noun(step.op) for step in trace.steps)
         yield from self._ranking("Steps by source line", lines.most_common())
+        counts = reach(trace)
+        layers: dict[object, list[Value]] = {}
+        for value in counts:
+            layers.setdefault((stem(value), value.declared, self._wording.place(value)), []).append(value)
         reached: Counter[str] = Counter()
-        for annotation, count in reach(trace).items():
-            reached[self._wording.annotation(annotation)] += count
+        for alike in layers.values():
+            text = self._wording.annotation(alike[0]).replace(alike[0].name, pattern(alike), 1)
+            reached[text] += sum(counts[value] for value in alike)
         yield from self._ranking(
             "Values that each annotation shards, in the whole program", reached.most_common()
         )

@@ -118,3 +118,17 @@ def test_a_long_path_is_shortened_unless_it_is_asked_for(explain):
     text = f"func.func @main(%v0: <8> @[{{a}}]) -> <8> {{\n{ops}return %v1500 : <8> }}"
     assert "the negate at p.mlir:4, 1,498 more ops and the negate at p.mlir:1503" in explain(text, "v1500")
     assert explain(text, "v1500", "--path").count("→") == 1500
+
+
+def test_repeated_layers_leave_room_for_a_value_that_differs(cli, tmp_path):
+    def squash(x):
+        return jax.lax.tanh(x)
+
+    def layers(x, w_up, w_down):
+        return [squash(x + layer) for layer in range(7)] + [squash(w_up), w_down]
+
+    path, line = tmp_path / "layers.mlir", f"test_explain.py:{squash.__code__.co_firstlineno + 1}"
+    path.write_text(text_of(layers))
+    brief = cli("explain", path, line).out
+    assert brief.count("f32[4,16,32]") == brief.count("f32[32,128]") == 1 and "6 more values" in brief
+    assert cli("explain", path, line, "--all").out.count("f32[4,16,32]") == 7

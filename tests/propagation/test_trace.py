@@ -91,6 +91,16 @@ def test_a_long_trace_gives_way_to_an_overview(cli, tmp_path):
     assert cli("trace", path, "--all").out.count("→ negate") == 300
 
 
+def test_an_overview_has_one_row_for_the_same_annotation_in_every_layer(cli, tmp_path):
+    params = "".join(f"%w{n}: <8> @[{{{'ab'[n == 0]}}}],\n" for n in range(120))
+    ops = "".join(f"%v{n} = stablehlo.negate %w{n} : <8>\n" for n in range(120))
+    returned = f"return {', '.join(f'%v{n}' for n in range(120))} : {', '.join(['<8>'] * 120)}"
+    signature = f"({params[:-2]}) -> ({', '.join(['<8>'] * 120)})"
+    (tmp_path / "wide.mlir").write_text(expand(f"func.func @main{signature} {{\n{ops}{returned} }}"))
+    out = cli("trace", tmp_path / "wide.mlir").out
+    assert "119  w* = P('a')" in out and "1  w0 = P('b')" in out
+
+
 def test_the_page_keeps_text_as_text_and_never_replaces_the_input(cli, model, tmp_path):
     path, page = tmp_path / "odd.mlir", tmp_path / "trace.html"
     path.write_text(model.read_text().replace('"w_up"', '"<script>[bold]"'))
