@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from spmdsim.allocation import building_a_graph
 from spmdsim.analysis.arithmetic import total_flops
 from spmdsim.analysis.blame import Blame, blame
 from spmdsim.analysis.hardware import Hardware
@@ -42,6 +43,11 @@ class Costs:
 
     plan: Plan
     hardware: Hardware | None = None
+
+    @building_a_graph()
+    def work_out(self) -> None:
+        """Do now all that a full report will ask for."""
+        _ = self.totals, self.time, self.blame, self.warnings, self.held
 
     @cached_property
     def collectives(self) -> list[Collective]:

@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so `--help` starts without jax."""
 
+import atexit
+import gc
 from importlib import import_module
 
 import typer
@@ -23,6 +25,7 @@ for _name in _COMMANDS:
 
 def main(arguments: list[str] | None = None) -> int:
     """The exit status is 0 if all is well, 1 if a check failed, and 2 if the input or the usage is wrong."""
+    atexit.register(gc.freeze)  # or Python spends seconds taking a large graph apart, only to exit
     try:
         app(arguments, prog_name="spmdsim")
     except SpmdsimError as error:

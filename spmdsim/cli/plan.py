@@ -69,9 +69,12 @@ def command(
             "--partitioned",
         )
     chip = load_hardware(hardware) if hardware else None
-    with working("Planning"):
+    with working("Reading"):
         program = open_program(file, devices, limit, sets, mesh)
+    with working("Partitioning"):
         costs = Costs(partition(program), chip)
+    with working("Adding up the costs"):
+        costs.work_out()
     wants_xla = partitioned or partitioner is Partitioner.XLA
     theirs, failure = _ask_xla(program, partitioned) if wants_xla else (None, None)
 

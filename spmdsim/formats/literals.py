@@ -1,6 +1,7 @@
 """Dense constants, between MLIR and numpy."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -28,7 +29,7 @@ def read_literal(op: ir.Operation, type: TensorType) -> Literal | None:
         return None
     if type.dtype in _BUFFERED and not attribute.is_splat and type.size:
         return Literal(np.array(attribute).astype(type.numpy).reshape(type.shape))
-    return _from_text(str(attribute), type)
+    return (_splat if attribute.is_splat else _from_text)(str(attribute), type)
 
 
 def literal_text(literal: Literal, type: TensorType) -> str:
@@ -52,6 +53,12 @@ def _from_text(text: str, type: TensorType) -> Literal | None:
         part = np.empty((), dtype).real.dtype if dtype.kind == "c" else dtype
         flat = np.array([_element(token, part) for token in _NUMBER.findall(body)], part).view(dtype)
     return Literal(flat.reshape(() if flat.size == 1 else type.shape))
+
+
+@lru_cache(maxsize=2**10)
+def _splat(text: str, type: TensorType) -> Literal | None:
+    """Every layer of a model repeats the same few."""
+    return _from_text(text, type)
 
 
 def _element(token: str, dtype: np.dtype) -> object:

@@ -1,4 +1,4 @@
-"""How the work of planning grows. It is counted in function calls, which no other load on a machine changes."""
+"""How the work of planning grows. It is counted in function calls, which a busy machine does not change."""
 
 import cProfile
 import pstats
