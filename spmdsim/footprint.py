@@ -7,9 +7,10 @@ grid axes each value varies along. It also knows which ops are views, and when e
 from functools import cache
 from typing import NamedTuple
 
-from spmdsim.ir import Instruction, Module, Region, Value, inputs_of
+from spmdsim.ir import Instruction, Module, Region, Value
 from spmdsim.ir.ops import MATRIX_OPS
 from spmdsim.ir.spread import Mask, mask_of, spread
+from spmdsim.runtime.batching import AT_ONCE_BYTES, BATCH_BYTES, stages
 from spmdsim.runtime.numerics import working_type
 from spmdsim.sharding import Groups
 from spmdsim.spmd.driver import Partitioned
@@ -97,12 +98,12 @@ class _Walk:
 
     def peak(self, region: Region) -> int:
         """The most that the region's own arrays take at once."""
-        steps = [(op, inputs_of(op)) for op in region.instructions]
+        steps = stages(region, self._grid)
         owner: dict[Value, Value] = {}  # the value whose array a view looks into
         last_use: dict[Value, int] = {}
         made: list[tuple[int, Value, int]] = []
         change = [0] * (len(steps) + 2)
-        for index, (op, inputs) in enumerate(steps):
+        for index, (op, inputs, feed) in enumerate(steps):
             for value in inputs:
                 last_use[owner.get(value, value)] = index
             scratch = self._peak_inside(op)
@@ -112,7 +113,7 @@ class _Walk:
                 continue
             sizes = [self.stored(result) for result in op.results]
             made += [(index, *pair) for pair in zip(op.results, sizes)]
-            scratch += self._scratch(op, sum(sizes))
+            scratch += self._batch(op, feed) if feed else self._scratch(op, sum(sizes))
             change[index] += scratch
             change[index + 1] -= scratch
             if sum(sizes) > self.largest[0]:
@@ -145,12 +146,20 @@ class _Walk:
         body = op.regions[1]
         return peak + sum([self.stored(new) for new, old in zip(body.outputs, body.params) if new is not old])
 
+    def _batch(self, op: Instruction, feed: Region) -> int:
+        """What a reduction needs that makes its own operand: one batch of devices, and the running totals."""
+        largest, whole = self.largest, self.peak(feed)
+        if (stored := self.stored(op.operands[0])) <= AT_ONCE_BYTES:
+            return whole
+        self.largest = largest  # the feed's values never exist whole
+        total = self.stored(op.result)
+        return whole * max(BATCH_BYTES, total) // stored + 2 * total * _widening(op.result)
+
     def _scratch(self, op: Instruction, result_bytes: int) -> int:
         """What a kernel needs besides its result: copies of operands, and a convolution's patches."""
         if not op.results or not op.operands or op.op in _CONTROL_FLOW:
             return 0
-        dtype = op.operands[0].type.numpy
-        widening = working_type(dtype).itemsize // dtype.itemsize
+        widening = _widening(op.operands[0])
         if op.op not in MATRIX_OPS and widening == 1:
             return 0
         scratch = widening * sum([self.stored(value) for value in op.operands])
@@ -158,3 +167,9 @@ class _Walk:
             taps = op.operands[1].type.size // features * op.attrs["feature_group_count"]
             scratch += widening * result_bytes // features * taps
         return scratch + (widening * result_bytes if widening > 1 else 0)
+
+
+def _widening(value: Value) -> int:
+    """How many times larger a value is in the type that kernels compute in."""
+    dtype = value.type.numpy
+    return working_type(dtype).itemsize // dtype.itemsize

@@ -3,6 +3,7 @@
 A value is one array with a leading dim per grid axis, so one numpy call serves every device.
 """
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +14,8 @@ import numpy as np
 
 from spmdsim.allocation import building_a_graph
 from spmdsim.errors import SpmdsimError, UnsupportedError
-from spmdsim.ir import Instruction, Module, Region, Value, inputs_of
+from spmdsim.ir import Instruction, Module, Region, Value
+from spmdsim.runtime import batching
 from spmdsim.runtime.registry import KERNELS, Kernel
 from spmdsim.sharding import Grid, Groups
 from spmdsim.sharding.grid import cuts_of, index_by_device
@@ -80,11 +82,11 @@ class Machine:
         inputs, outputs = [*region.params, *region.captures()], region.outputs
         steps = []
         needed_later = set(outputs)
-        for op in reversed(region.instructions):
-            operands = inputs_of(op)
+        for op, operands, feed in reversed(batching.stages(region, self.grid)):
+            kernel = self._fed(op, feed) if feed else self._kernel(op)
             finished = [value for value in dict.fromkeys(operands + op.results) if value not in needed_later]
             needed_later.update(operands)
-            steps.append((op, self._kernel(op), operands, finished))
+            steps.append((op, kernel, operands, finished))
         steps.reverse()
 
         def run_region(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -117,6 +119,27 @@ class Machine:
             return [np.broadcast_to(r.reshape(-1), arrays[0].size).reshape(arrays[0].shape) for r in results]
 
         return apply
+
+    def _fed(self, op: Instruction, feed: Region) -> Kernel:
+        """A reduction that makes its own operand, in batches of devices if it is large."""
+        reduce, run_feed, type = self._kernel(op), self.compile(feed), op.operands[0].type
+
+        def make(*arrays: np.ndarray) -> np.ndarray:
+            observe, self.run.observe = self.run.observe, None  # an observer expects all devices
+            try:
+                return run_feed(*arrays)[0]
+            finally:
+                self.run.observe = observe
+
+        def run(*arrays: np.ndarray) -> Any:
+            devices = math.prod(np.broadcast_shapes(*(array.shape[: self.lead] for array in arrays)))
+            # Batches hide values from an observer, so for one they are the last resort.
+            at_once = self.module.limits.memory_bytes // 4 if self.run.observe else batching.AT_ONCE_BYTES
+            if devices * type.nbytes <= at_once:
+                return reduce(*run_feed(*arrays))
+            return reduce(batching.Partials(type, make, arrays))
+
+        return run
 
     def _kernel(self, op: Instruction) -> Kernel:
         if op.key not in KERNELS:

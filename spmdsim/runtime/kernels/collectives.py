@@ -1,5 +1,7 @@
 """Collectives: the only kernels in which data passes from one device to another."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,6 +10,7 @@ from spmdsim.errors import ReplicaError
 from spmdsim.ir import Instruction
 from spmdsim.ir.ops import reducers_of
 from spmdsim.ir.traffic import ring_bytes
+from spmdsim.runtime.batching import Partials, takes_partials
 from spmdsim.runtime.machine import Machine
 from spmdsim.runtime.numerics import REDUCING_UFUNCS, agree, fold, widen
 from spmdsim.runtime.registry import Kernel, register_kernel
@@ -55,9 +58,9 @@ class _Exchange:
             y.reshape(*outer, *(sizes[axis] for axis in self.axes), *shape), self._last(), self.axes
         )
 
-    def kernel(self, transfer: Callable[[Array], Array]) -> Kernel:
-        def run(*arrays: Array) -> list[Array]:
-            held = sum(x.nbytes // int(np.prod(x.shape[: self.lead])) for x in arrays)
+    def kernel(self, transfer: Callable[..., Array]) -> Kernel:
+        def run(*arrays: Array | Partials) -> list[Array]:
+            held = sum(map(self._bytes_per_device, arrays))
             self.machine.run.received[self.op] += ring_bytes(self.op.op, held, self.size)  # type: ignore[assignment]
             return [self.deliver(transfer(x)) for x in arrays]
 
@@ -84,26 +87,36 @@ class _Exchange:
             return lambda x: np.expand_dims(fold(combine, [self.collect(x)], lead)[0], lead)
         ufunc = REDUCING_UFUNCS[names[0]]
 
+        def combined(members: Array, axes: int | tuple[int, ...]) -> Array:
+            return ufunc.reduce(members, axes, members.dtype, keepdims=True)
+
         def reduce(x: Array) -> Array:
-            wide = widen(x)
             if self.axes is None:
-                return ufunc.reduce(self.collect(wide), lead, wide.dtype, keepdims=True).astype(x.dtype)
-            total = ufunc.reduce(self.spread(wide), self.axes, wide.dtype, keepdims=True)
-            return np.expand_dims(total.astype(x.dtype, copy=False), lead)
+                return combined(self.collect(widen(x)), lead).astype(x.dtype)
+            if not isinstance(x, Partials):
+                total = combined(self.spread(widen(x)), self.axes)
+                return np.expand_dims(total.astype(x.dtype, copy=False), lead)
+            totals = (combined(widen(batch), self.axes) for batch in x.batches(self.machine.grid, self.axes))
+            return np.expand_dims(functools.reduce(ufunc, totals).astype(x.type.numpy, copy=False), lead)
 
         return reduce
+
+    def _bytes_per_device(self, x: Array | Partials) -> int:
+        return x.type.nbytes if isinstance(x, Partials) else x.nbytes // math.prod(x.shape[: self.lead])
 
     def _last(self) -> Sequence[int]:
         return range(self.lead - len(self.axes or ()), self.lead)
 
 
 @register_kernel("all_reduce")
+@takes_partials
 def all_reduce(op: Instruction, machine: Machine) -> Kernel:
     exchange = _Exchange(op, machine)
     return exchange.kernel(exchange.reducer())
 
 
 @register_kernel("reduce_scatter")
+@takes_partials
 def reduce_scatter(op: Instruction, machine: Machine) -> Kernel:
     exchange = _Exchange(op, machine)
     reduce, dim = exchange.reducer(), op.attrs["scatter_dimension"]

@@ -1,0 +1,118 @@
+"""Reductions that make their partial results a few devices at a time."""
+
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from partitioning.oracle import normal
+from partitioning.planning import checked_plan, mesh_of, traffic
+from workloads import models
+
+import spmdsim
+from spmdsim.footprint import estimate
+from spmdsim.runtime import batching
+from spmdsim.runtime.registry import KERNELS
+
+MIB = 2**20
+
+
+@pytest.fixture(params=[1, 3 * 16 * 16 * 4], ids=["one device", "three devices"])
+def batches(request, monkeypatch):
+    """Makes every reduction a large one, and lists the shapes of its batches."""
+    shapes, original = [], batching.Partials.batches
+
+    def recording(*arguments):
+        for batch in original(*arguments):
+            shapes.append(batch.shape)
+            yield batch
+
+    monkeypatch.setattr(batching, "AT_ONCE_BYTES", 0)
+    monkeypatch.setattr(batching, "BATCH_BYTES", request.param)
+    monkeypatch.setattr(batching.Partials, "batches", recording)
+    return shapes
+
+
+def test_a_gradient_on_4096_devices_takes_a_fraction_of_its_partial_results():
+    mesh = AbstractMesh((4096,), ("data",), (AxisType.Auto,))
+    x = np.random.default_rng(0).integers(-3, 4, (4096, 256)).astype(np.float32)
+    argument = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P("data")))
+    gram = jax.jit(lambda x: x.T @ x, out_shardings=NamedSharding(mesh, P()))
+    plan = spmdsim.partition(spmdsim.load(gram.trace(argument).lower(lowering_platforms=("cpu",))))
+    tracemalloc.start()
+    try:
+        (result,) = plan.run(x)
+        measured = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(result, x.T @ x)
+    assert traffic(plan).keys() == {"all_reduce"}
+    assert measured < 32 * MIB  # all the partial results are 1,024 MiB
+    assert measured / 2 < estimate(plan.partitioned, plan.annotated).peak_bytes < measured * 2
+
+
+@pytest.mark.parametrize("out", [P(), P("a"), P(None, "b")])
+@pytest.mark.parametrize("summed", ["b", ("a", "b"), ("b", "a")])
+def test_every_device_counts_once_and_receives_the_planned_bytes(batches, summed, out):
+    inputs = [(normal(64, 16, seed=seed), P(summed)) for seed in (0, 1)]
+    plan = checked_plan(lambda x, y: 3 * (x.T @ y).T + y.T @ y, mesh_of(a=2, b=4), *inputs, out=out)
+    assert len(batches) > 1
+    received = plan.execute([array for array, _ in inputs]).run.received
+    assert sum(received.values()) == sum(traffic(plan).values())
+
+
+def test_devices_that_hold_the_same_part_each_count(batches):
+    mesh = mesh_of(a=2, b=4)
+
+    def body(x):
+        return lax.psum(jnp.exp(x), ("a", "b")) + lax.pmax(jnp.sin(x), "a")
+
+    function = jax.shard_map(body, mesh=mesh, in_specs=P("a"), out_specs=P(), check_vma=False)
+    checked_plan(function, mesh, (normal(32, 16), P("a")))
+    assert len(batches) > 1
+
+
+def test_a_partial_result_that_is_also_used_elsewhere_is_made_for_both(batches):
+    mesh = mesh_of(a=8)
+
+    def body(x):
+        product = x.T @ x
+        return lax.psum(product * 2, "a") - product
+
+    function = jax.shard_map(body, mesh=mesh, in_specs=P("a"), out_specs=P("a"))
+    checked_plan(function, mesh, (normal(16, 16), P("a")))
+    assert len(batches) > 1
+
+
+def test_each_device_rounds_its_own_partial_result(batches):
+    # Device 0 holds 256 + 1, which bfloat16 rounds to 256, and device 1 holds -256.
+    x, mesh = np.array([[256], [1], [-256], [0]], ml_dtypes.bfloat16), mesh_of(a=2)
+    function = jax.shard_map(
+        lambda x: lax.psum(x.T @ jnp.ones((2, 1), x.dtype), "a"), mesh=mesh, in_specs=P("a"), out_specs=P()
+    )
+    (result,) = spmdsim.partition(spmdsim.load(jax.jit(function).lower(x))).run(x)
+    assert batches and result.item() == 0
+
+
+def test_a_train_step_in_batches_passes_its_check(batches):
+    assert spmdsim.check(spmdsim.partition(spmdsim.load(models.CASES["gpt_train_fsdp_tp"]())))
+    assert len(batches) > 1
+
+
+def test_the_first_wrong_op_is_found_among_those_that_feed_a_reduction(batches, monkeypatch):
+    monkeypatch.setitem(KERNELS, "tanh", lambda op, machine: lambda x: x)
+    found = spmdsim.check(models.megatron_mlp()).ours.divergence
+    assert batches and found.value.producer.op == "tanh"
+
+
+def test_a_kernel_in_place_of_the_built_in_one_gets_arrays(batches, monkeypatch):
+    def all_reduce(op, machine):
+        return lambda x: x.sum(0, keepdims=True)
+
+    monkeypatch.setitem(KERNELS, "all_reduce", all_reduce)
+    checked_plan(lambda x: x.T @ x, mesh_of(a=8), (normal(64, 4), P("a")), out=P())
+    assert not batches
