@@ -1,25 +1,22 @@
 """How much of this machine's memory a simulation will take, known before any of it is allocated.
 
-The runtime stores a value once for each device that may hold different data, so the estimate follows which
-grid axes each value varies along. It also knows which ops are views, and when each array is freed.
+The estimate knows how large each array is, which ops are views, and when each array is freed.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 from spmdsim.ir import Instruction, Module, Region, Value
 from spmdsim.ir.ops import MATRIX_OPS
-from spmdsim.ir.spread import Mask, mask_of, spread
-from spmdsim.runtime.batching import AT_ONCE_BYTES, BATCH_BYTES, stages
+from spmdsim.runtime.batching import Feed, stages
 from spmdsim.runtime.numerics import working_type
-from spmdsim.sharding import Groups
+from spmdsim.runtime.storage import Storage
+from spmdsim.simulator import storage_of
 from spmdsim.spmd.driver import Partitioned
 
 _SPREADS = frozenset({"broadcast_in_dim", "constant", "iota"})
 """Their results are views that repeat a few elements."""
 _VIEWS = frozenset({"reshape", "reverse", "slice", "transpose"})
 _CONTROL_FLOW = frozenset({"while", "case", "if"})
-_SAME_FOR_GROUP = frozenset({"all_gather", "all_reduce", "collective_broadcast"})
 
 
 class Footprint(NamedTuple):
@@ -41,9 +38,10 @@ def require_memory(partitioned: Partitioned, annotated: Module) -> None:
 
 
 def estimate(partitioned: Partitioned, annotated: Module) -> Footprint:
-    main, walk = partitioned.module.main, _Walk(partitioned)
+    main, storage = partitioned.module.main, storage_of(partitioned)
+    walk = _Walk(storage)
     held = sum([param.type.nbytes for param in annotated.main.params])
-    held += sum([walk.stored(param) for param in main.params if walk.varies[param]])
+    held += sum([walk.stored(param) for param in main.params if storage.varies[param]])
     running = walk.peak(main)
     whole = [result.type.nbytes for result in annotated.results]
     assembling = (
@@ -56,49 +54,15 @@ def estimate(partitioned: Partitioned, annotated: Module) -> Footprint:
     return Footprint(held + max(running, assembling), place)
 
 
-def _stored_apart(partitioned: Partitioned) -> dict[Value, Mask]:
-    """For each value, the grid axes along which the runtime keeps an entry for every device."""
-    grid, main = partitioned.grid, partitioned.module.main
-    everywhere = mask_of(range(len(grid.sizes)))
-
-    @cache
-    def along(groups: Groups) -> Mask | None:
-        aligned = groups.on(grid)
-        return mask_of(aligned.axes) if aligned else None
-
-    def transfer(op: Instruction, before: Mask) -> Mask:
-        if "groups" not in op.attrs:
-            return everywhere if op.op == "partition_id" else before
-        if (axes := along(op.attrs["groups"])) is None:
-            return everywhere
-        return before & ~axes if op.op in _SAME_FOR_GROUP else before | axes
-
-    params = {
-        param: mask_of(layout.axes + layout.pending) if layout.device is None else everywhere
-        for param, layout in zip(main.params, partitioned.inputs)
-    }
-    return spread(main, params, transfer)
-
-
 class _Walk:
-    def __init__(self, partitioned: Partitioned) -> None:
-        self.varies = _stored_apart(partitioned)
+    def __init__(self, storage: Storage) -> None:
         self.largest = (0, "")
-        self._grid = partitioned.grid
-        self._copies: dict[Mask, int] = {}
+        self._storage, self.stored = storage, storage.nbytes
         self._repeating: set[Value] = set()
-
-    def stored(self, value: Value) -> int:
-        """The bytes of an array that holds the value for all devices."""
-        mask = self.varies[value]
-        if mask not in self._copies:
-            axes = range(len(self._grid.sizes))
-            self._copies[mask] = self._grid.size([axis for axis in axes if mask >> axis & 1])
-        return value.type.nbytes * self._copies[mask]
 
     def peak(self, region: Region) -> int:
         """The most that the region's own arrays take at once."""
-        steps = stages(region, self._grid)
+        steps = stages(region, self._storage)
         owner: dict[Value, Value] = {}  # the value whose array a view looks into
         last_use: dict[Value, int] = {}
         made: list[tuple[int, Value, int]] = []
@@ -146,14 +110,11 @@ class _Walk:
         body = op.regions[1]
         return peak + sum([self.stored(new) for new, old in zip(body.outputs, body.params) if new is not old])
 
-    def _batch(self, op: Instruction, feed: Region) -> int:
+    def _batch(self, op: Instruction, feed: Feed) -> int:
         """What a reduction needs that makes its own operand: one batch of devices, and the running totals."""
-        largest, whole = self.largest, self.peak(feed)
-        if (stored := self.stored(op.operands[0])) <= AT_ONCE_BYTES:
-            return whole
+        largest, whole = self.largest, self.peak(feed.region)
         self.largest = largest  # the feed's values never exist whole
-        total = self.stored(op.result)
-        return whole * max(BATCH_BYTES, total) // stored + 2 * total * _widening(op.result)
+        return whole * feed.batch // feed.members + 2 * self.stored(op.result) * _widening(op.result)
 
     def _scratch(self, op: Instruction, result_bytes: int) -> int:
         """What a kernel needs besides its result: copies of operands, and a convolution's patches."""

@@ -9,7 +9,8 @@ import numpy as np
 from spmdsim.ir import Module, TensorType
 from spmdsim.runtime import Machine, Run
 from spmdsim.runtime.machine import Observer
-from spmdsim.sharding import Grid
+from spmdsim.runtime.storage import Storage
+from spmdsim.sharding import Grid, Groups
 from spmdsim.shards import Assembled, assemble, distribute, layout_groups
 from spmdsim.spmd import Layout
 
@@ -27,6 +28,15 @@ class PerDevice(Protocol):
     def outputs(self) -> Sequence[Layout]: ...
 
 
+def storage_of(program: PerDevice) -> Storage:
+    def apart(layout: Layout) -> Groups:
+        is_alone = layout.device is not None
+        axes = range(len(layout.grid.sizes)) if is_alone else sorted(layout.axes + layout.pending)
+        return Groups(layout.grid, tuple(axes))
+
+    return Storage(program.module.main, program.grid, list(map(apart, program.inputs)))
+
+
 @dataclass(frozen=True)
 class Execution:
     results: list[Assembled]
@@ -37,9 +47,8 @@ class Simulator:
     def __init__(self, program: PerDevice, result_types: Sequence[TensorType]) -> None:
         self._program, self._result_types = program, result_types
         edges = {*program.inputs, *program.outputs}
-        self.machine = Machine(
-            program.module, program.grid, [g for edge in edges for g in layout_groups(edge)]
-        )
+        boundaries = [groups for edge in edges for groups in layout_groups(edge)]
+        self.machine = Machine(program.module, program.grid, boundaries, storage_of(program))
 
     def execute(self, arrays: Sequence[np.ndarray], observe: Observer | None = None) -> Execution:
         shards = [distribute(*pair, self.machine) for pair in zip(arrays, self._program.inputs)]

@@ -5,7 +5,6 @@ the ops that only feed the reduction wait for it, and it runs them on one batch 
 device still makes its own partial result, rounded to its own type, and only the collective combines them.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import numpy as np
 from spmdsim.ir import Instruction, Region, TensorType, Value, inputs_of
 from spmdsim.ir.ops import ELEMENTWISE, MATRIX_OPS, reducers_of
 from spmdsim.runtime.registry import KERNELS, KernelFactory
+from spmdsim.runtime.storage import Storage
 from spmdsim.sharding import Grid
 
 AT_ONCE_BYTES = 2**27
@@ -39,52 +39,73 @@ def takes_partials(factory: KernelFactory) -> KernelFactory:
     return factory
 
 
+class Feed(NamedTuple):
+    """The ops that make a reduction's operand. They run on `batch` of a group's `members` at a time."""
+
+    region: Region
+    members: int
+    batch: int
+    nbytes: int
+    """What its values would take on all devices together."""
+
+
 class Stage(NamedTuple):
-    """An instruction, as it is run. With a `feed` that makes its operand, its inputs are that region's."""
+    """An instruction, as it is run. With a `feed`, its inputs are the feed's."""
 
     op: Instruction
     inputs: list[Value]
-    feed: Region | None = None
+    feed: Feed | None = None
 
 
-def stages(region: Region, grid: Grid) -> list[Stage]:
+def stages(region: Region, storage: Storage | None) -> list[Stage]:
     """The region's instructions in order, with those that only feed a large reduction moved into it."""
     listed = [Stage(op, inputs_of(op)) for op in region.instructions]
-    large = [index for index, stage in enumerate(listed) if _is_large_reduction(stage.op, grid)]
-    if not large:
+    large = [
+        index for index, stage in enumerate(listed) if storage and _is_large_reduction(stage.op, storage)
+    ]
+    if not (storage and large):
         return listed
     uses = Counter([*region.outputs, *(value for stage in listed for value in stage.inputs)])
     places = {op: index for index, op in enumerate(region.instructions)}
     moved: set[Instruction] = set()
     for index in large:
-        op = listed[index].op
-        if feeders := _feeders(op.operands[0], uses, places):
-            feed = Region([], sorted(feeders, key=places.__getitem__), op.operands)
-            listed[index] = Stage(op, feed.captures(), feed)
-            moved.update(feeders)
+        if feed := _feed(listed[index].op, storage, uses, places):
+            listed[index] = Stage(listed[index].op, feed.region.captures(), feed)
+            moved.update(feed.region.instructions)
     return [stage for stage in listed if stage.op not in moved]
 
 
-def _is_large_reduction(op: Instruction, grid: Grid) -> bool:
+def _is_large_reduction(op: Instruction, storage: Storage) -> bool:
     if KERNELS.get(op.op) not in _TAKE_PARTIALS or len(op.operands) != 1:
         return False
-    is_large = op.operands[0].type.nbytes * grid.count > AT_ONCE_BYTES
-    return is_large and bool(reducers_of(op.regions[0]) and op.attrs["groups"].on(grid))
+    (partial,) = op.operands
+    if partial.type.nbytes * storage.grid.count <= AT_ONCE_BYTES:  # spares a small program its masks
+        return False
+    return storage.nbytes(partial) > AT_ONCE_BYTES and bool(reducers_of(op.regions[0]))
 
 
-def _feeders(partial: Value, uses: Counter[Value], places: dict[Instruction, int]) -> list[Instruction]:
-    """The ops that nothing else needs, back to where their results are smaller than `partial`."""
-    found, wanted, claimed = [], [partial], Counter[Value]()
+def _feed(
+    reduction: Instruction, storage: Storage, uses: Counter[Value], places: dict[Instruction, int]
+) -> Feed | None:
+    """The ops that nothing else needs, back to values that are smaller, or that members of a group share."""
+    (partial,) = reduction.operands
+    apart = storage.varies[partial] & (storage.along(reduction.attrs["groups"]) or 0)
+    found, wanted, claimed = [], [partial] if apart else [], Counter[Value]()
     while wanted:
         value = wanted.pop()
         claimed[value] += 1
         op = value.producer
         if op is None or op not in places or claimed[value] < uses[value]:
             continue
-        if op.op in _BATCHABLE and len(op.results) == 1 and value.type.size >= partial.type.size:
+        is_large = value.type.size >= partial.type.size and storage.varies[value] & apart == apart
+        if is_large and op.op in _BATCHABLE and len(op.results) == 1:
             found.append(op)
             wanted += inputs_of(op)
-    return found
+    if not found:
+        return None
+    sizes, members = [storage.nbytes(op.result) for op in found], storage.copies(apart)
+    region = Region([], sorted(found, key=places.__getitem__), [partial])
+    return Feed(region, members, max(BATCH_BYTES * members // max(sizes), 1), sum(sizes))
 
 
 @dataclass(frozen=True)
@@ -94,23 +115,22 @@ class Partials:
     type: TensorType
     make: Callable[..., np.ndarray]
     arguments: Sequence[np.ndarray]
+    batch: int
 
     def batches(self, grid: Grid, axes: Sequence[int]) -> Iterator[np.ndarray]:
         """Arrays that have, between them, one entry for each member of the groups along `axes`."""
-        devices = list(np.broadcast_shapes(*(array.shape[: len(grid.sizes)] for array in self.arguments)))
-        others = math.prod(size for axis, size in enumerate(devices) if axis not in axes)
-        room = max(BATCH_BYTES // (self.type.nbytes * others), 1)
-        runs = {}
+        runs, room = {}, self.batch
         for axis in sorted(axes, reverse=True):
-            size, step = grid.sizes[axis], min(grid.sizes[axis], room)
+            size = step = grid.sizes[axis]
+            if any(array.shape[axis] > 1 for array in self.arguments):
+                step = min(size, room)
+                room //= step
             runs[axis] = [range(start, min(start + step, size)) for start in range(0, size, step)]
-            room //= step
         for chosen in product(*runs.values()):
             members = dict(zip(runs, chosen))
             made = self.make(*[_of_members(array, members) for array in self.arguments])
-            yield np.broadcast_to(
-                made, [len(members.get(axis, range(n))) for axis, n in enumerate(made.shape)]
-            )
+            shape = [len(members[axis]) if axis in members else size for axis, size in enumerate(made.shape)]
+            yield np.broadcast_to(made, shape)
 
 
 def _of_members(array: np.ndarray, members: dict[int, range]) -> np.ndarray:

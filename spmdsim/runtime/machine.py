@@ -3,7 +3,6 @@
 A value is one array with a leading dim per grid axis, so one numpy call serves every device.
 """
 
-import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +16,7 @@ from spmdsim.errors import SpmdsimError, UnsupportedError
 from spmdsim.ir import Instruction, Module, Region, Value
 from spmdsim.runtime import batching
 from spmdsim.runtime.registry import KERNELS, Kernel
+from spmdsim.runtime.storage import Storage
 from spmdsim.sharding import Grid, Groups
 from spmdsim.sharding.grid import cuts_of, index_by_device
 
@@ -41,8 +41,13 @@ class Run:
 
 
 class Machine:
-    def __init__(self, module: Module, grid: Grid, boundaries: Iterable[Groups] = ()) -> None:
-        """`grid` is merged into as few axes as the program's groups, and `boundaries`, allow."""
+    def __init__(
+        self, module: Module, grid: Grid, boundaries: Iterable[Groups] = (), storage: Storage | None = None
+    ) -> None:
+        """`grid` is merged into as few axes as the program's groups, and `boundaries`, allow.
+
+        With `storage`, large reductions run in batches.
+        """
         used = {*boundaries, *(op.attrs["groups"] for op in module.main.walk() if "groups" in op.attrs)}
         cuts: set[int] = set()
         for groups in used:
@@ -52,6 +57,7 @@ class Machine:
         self.lead = len(self.grid.sizes)
         self.module = module
         self.run = Run()
+        self._storage = storage
         self._indices: dict[Groups, np.ndarray] = {}
         self._main: RegionFunction | None = None
         self._lock = threading.Lock()
@@ -82,7 +88,7 @@ class Machine:
         inputs, outputs = [*region.params, *region.captures()], region.outputs
         steps = []
         needed_later = set(outputs)
-        for op, operands, feed in reversed(batching.stages(region, self.grid)):
+        for op, operands, feed in reversed(batching.stages(region, self._storage)):
             kernel = self._fed(op, feed) if feed else self._kernel(op)
             finished = [value for value in dict.fromkeys(operands + op.results) if value not in needed_later]
             needed_later.update(operands)
@@ -120,9 +126,9 @@ class Machine:
 
         return apply
 
-    def _fed(self, op: Instruction, feed: Region) -> Kernel:
-        """A reduction that makes its own operand, in batches of devices if it is large."""
-        reduce, run_feed, type = self._kernel(op), self.compile(feed), op.operands[0].type
+    def _fed(self, op: Instruction, feed: batching.Feed) -> Kernel:
+        """A reduction that makes its own operand, a batch of devices at a time."""
+        reduce, run_feed, type = self._kernel(op), self.compile(feed.region), op.operands[0].type
 
         def make(*arrays: np.ndarray) -> np.ndarray:
             observe, self.run.observe = self.run.observe, None  # an observer expects all devices
@@ -132,12 +138,10 @@ class Machine:
                 self.run.observe = observe
 
         def run(*arrays: np.ndarray) -> Any:
-            devices = math.prod(np.broadcast_shapes(*(array.shape[: self.lead] for array in arrays)))
             # Batches hide values from an observer, so for one they are the last resort.
-            at_once = self.module.limits.memory_bytes // 4 if self.run.observe else batching.AT_ONCE_BYTES
-            if devices * type.nbytes <= at_once:
+            if self.run.observe and feed.nbytes <= self.module.limits.memory_bytes // 4:
                 return reduce(*run_feed(*arrays))
-            return reduce(batching.Partials(type, make, arrays))
+            return reduce(batching.Partials(type, make, arrays, feed.batch))
 
         return run
 

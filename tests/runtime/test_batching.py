@@ -37,22 +37,61 @@ def batches(request, monkeypatch):
     return shapes
 
 
-def test_a_gradient_on_4096_devices_takes_a_fraction_of_its_partial_results():
-    mesh = AbstractMesh((4096,), ("data",), (AxisType.Auto,))
-    x = np.random.default_rng(0).integers(-3, 4, (4096, 256)).astype(np.float32)
-    argument = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P("data")))
-    gram = jax.jit(lambda x: x.T @ x, out_shardings=NamedSharding(mesh, P()))
-    plan = spmdsim.partition(spmdsim.load(gram.trace(argument).lower(lowering_platforms=("cpu",))))
+def measured_run(plan, *arrays):
     tracemalloc.start()
     try:
-        (result,) = plan.run(x)
-        measured = tracemalloc.get_traced_memory()[1]
+        return plan.run(*arrays), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    np.testing.assert_array_equal(result, x.T @ x)
-    assert traffic(plan).keys() == {"all_reduce"}
-    assert measured < 32 * MIB  # all the partial results are 1,024 MiB
+
+
+def summed_over(devices, body, x, w):
+    """The plan of `psum(body(x, w))`, with the rows of `x` split and `w` replicated."""
+    mesh = AbstractMesh((devices,), ("data",), (AxisType.Auto,))
+    function = jax.shard_map(
+        lambda x, w: lax.psum(body(x, w), "data"), mesh=mesh, in_specs=(P("data"), P()), out_specs=P()
+    )
+    arguments = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, P())) for a in (x, w)]
+    lowered = jax.jit(function, keep_unused=True).trace(*arguments).lower(lowering_platforms=("cpu",))
+    return spmdsim.partition(spmdsim.load(lowered))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, w: x.T @ x,
+        lambda x, w: jnp.abs((x.T @ x)[:, :, None] * w[0, :2] + 1).max(-1),
+        lambda x, w: (x.T @ x) * jnp.abs(w[:, :, None] - w[0]).max(-1),
+    ],
+    ids=["a product", "larger values on the way", "a large value that all devices share"],
+)
+def test_a_sum_over_4096_devices_takes_a_fraction_of_its_parts_and_about_the_estimate(body):
+    x, w = (np.random.default_rng(0).integers(-3, 4, (rows, 128)).astype("f4") for rows in (4096, 128))
+    plan = summed_over(4096, body, x, w)
+    (result,), measured = measured_run(plan, x, w)
+    np.testing.assert_array_equal(result, jax.jit(jax.vmap(body, (0, None)))(x[:, None], w).sum(0))
+    assert measured < 40 * MIB  # all the partial results are 256 MiB
     assert measured / 2 < estimate(plan.partitioned, plan.annotated).peak_bytes < measured * 2
+
+
+def test_what_all_devices_share_is_computed_once(batches, monkeypatch):
+    calls = []
+    monkeypatch.setitem(KERNELS, "tanh", lambda op, machine: lambda x: calls.append(x) or np.tanh(x))
+    x, w = normal(8, 16), normal(16, 16)
+    summed_over(8, lambda x, w: (x.T @ x) * jnp.tanh(w), x, w).run(x, w)
+    assert len(batches) > 1 and len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("memory_bytes", "seen"), [(MIB, ["dot_general", "all_reduce"]), (2**14, ["all_reduce"])]
+)
+def test_an_observer_sees_a_value_on_all_devices_or_not_at_all(batches, memory_bytes, seen):
+    x, w = normal(8, 16), normal(16, 16)
+    plan = summed_over(8, lambda x, w: jnp.einsum("bi,bj->ij", x, x), x, w)
+    simulator, ops = plan.simulator, []
+    simulator.machine.module.limits = spmdsim.Limits(memory_bytes=memory_bytes)
+    simulator.execute([x, w], lambda op, arrays: ops.append(op.op))
+    assert [op for op in ops if op in ("dot_general", "all_reduce")] == seen
 
 
 @pytest.mark.parametrize("out", [P(), P("a"), P(None, "b")])
