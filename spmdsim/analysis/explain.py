@@ -1,7 +1,7 @@
 """Why a value has its sharding: where its axes came from, which lost, and why other dims have none."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from spmdsim.analysis.provenance import Provenance, Root
 from spmdsim.analysis.refusals import Loss, Refusals, linked_dims
 from spmdsim.ir import Instruction, Module, Value
 from spmdsim.ir.lookup import find_values
+from spmdsim.ir.source import user_frame
 from spmdsim.propagation.network import Node
 from spmdsim.propagation.projection import dividing_prefix
 from spmdsim.propagation.step import Reason
@@ -64,12 +65,22 @@ def values_to_explain(module: Module, query: str) -> list[Value]:
     return [value for value in found if value in read] or found
 
 
-def one_of_each_kind(values: list[Value]) -> list[Value]:
-    """Drop a value whose name, type and sharding only repeat those of an earlier one, as in a later layer."""
-    first: dict[object, Value] = {}
-    for value in values:
-        first.setdefault((stem(value), value.type, value.sharding), value)
-    return list(first.values())
+def one_of_each_kind(explanations: Iterable[Explanation]) -> Iterator[Explanation]:
+    """Skip those that only repeat an earlier one, as a later layer's do: like values, for like reasons."""
+
+    def kind(value: Value | None) -> Hashable:
+        if value is None:
+            return None
+        return stem(value), value.type, value.sharding, value.producer and user_frame(value.producer)
+
+    seen = set()
+    for one in explanations:
+        roots = [kind(root.annotation) for root in one.roots]
+        losers = [(lost.dim, lost.loss.reason, kind(lost.root.annotation)) for lost in one.losers]
+        silences = [(dim.dim, dim.reason, kind(dim.value)) for dim in one.unsharded]
+        if (key := (kind(one.value), *roots, *losers, *silences)) not in seen:
+            seen.add(key)
+            yield one
 
 
 def _with_nested(op: Instruction) -> list[Instruction]:

@@ -1,5 +1,6 @@
 """`spmdsim explain`."""
 
+from itertools import islice
 from typing import Annotated
 
 import typer
@@ -38,11 +39,11 @@ def command(
         program = open_program(file, devices, limit, sets, mesh)
         provenance = Provenance(propagate_module(program.source, as_compiled=True))
         values = values_to_explain(provenance.propagation.module, value)
+        every = map(Explainer(provenance).explain, values)
         is_brief = len(values) > _MOST_VALUES and not (everything or json)
-        shown = one_of_each_kind(values)[:_MOST_VALUES] if is_brief else values
-        explanations = list(map(Explainer(provenance).explain, shown))
+        explanations = list(islice(one_of_each_kind(every), _MOST_VALUES) if is_brief else every)
         wording = Wording(provenance)
     if json:
         print_json("explain", {"values": [explanation_json(wording, one) for one in explanations]})
     else:
-        print_explanations(make_console(), wording, explanations, len(values) - len(shown), path)
+        print_explanations(make_console(), wording, explanations, len(values) - len(explanations), path)

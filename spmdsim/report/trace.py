@@ -114,10 +114,13 @@ class _Lines:
         counts = reach(trace)
         layers: dict[object, list[Value]] = {}
         for value in counts:
-            layers.setdefault((stem(value), value.declared, self._wording.place(value)), []).append(value)
+            key = stem(value), value.type, value.declared, self._wording.place(value)
+            layers.setdefault(key, []).append(value)
         reached: Counter[str] = Counter()
         for alike in layers.values():
             text = self._wording.annotation(alike[0]).replace(alike[0].name, pattern(alike), 1)
+            if len(alike) > 1:
+                text += f", on {len(alike):,} x {alike[0].type}"
             reached[text] += sum(counts[value] for value in alike)
         yield from self._ranking(
             "Values that each annotation shards, in the whole program", reached.most_common()

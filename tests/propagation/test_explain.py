@@ -132,3 +132,12 @@ def test_repeated_layers_leave_room_for_a_value_that_differs(cli, tmp_path):
     brief = cli("explain", path, line).out
     assert brief.count("f32[4,16,32]") == brief.count("f32[32,128]") == 1 and "6 more values" in brief
     assert cli("explain", path, line, "--all").out.count("f32[4,16,32]") == 7
+
+
+def test_values_that_are_alike_for_different_reasons_are_both_shown(explain):
+    sources = ["%x"] * 6 + ["%y"]
+    ops = "".join(f'%v{n} = stablehlo.tanh {own} : <8> loc("m.py":3:0)\n' for n, own in enumerate(sources))
+    types, values = ", ".join(["<8>"] * 7), ", ".join(f"%v{n}" for n in range(7))
+    head = f"func.func @main(%x: <8> @[{{a}}], %y: <8> @[{{a}}]) -> ({types})"
+    out = explain(f"{head} {{\n{ops}return {values} : {types} }}", "m.py:3")
+    assert out.count("comes from x") == out.count("comes from y") == 1 and "5 more values" in out

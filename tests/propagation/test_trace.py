@@ -98,7 +98,7 @@ def test_an_overview_has_one_row_for_the_same_annotation_in_every_layer(cli, tmp
     signature = f"({params[:-2]}) -> ({', '.join(['<8>'] * 120)})"
     (tmp_path / "wide.mlir").write_text(expand(f"func.func @main{signature} {{\n{ops}{returned} }}"))
     out = cli("trace", tmp_path / "wide.mlir").out
-    assert "119  w* = P('a')" in out and "1  w0 = P('b')" in out
+    assert "119  w* = P('a'), on 119 x f32[8]" in out and "1  w0 = P('b')" in out
 
 
 def test_the_page_keeps_text_as_text_and_never_replaces_the_input(cli, model, tmp_path):
