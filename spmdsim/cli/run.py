@@ -131,7 +131,7 @@ def _save(
     if record:
         write_file(record, recorded(outcome.source, request, report, record), protected)
         yield f"\nPinned this plan in {record}."
-        if request.inputs and not recordable_inputs(request, report.plan):
+        if request.inputs and report.inputs and not recordable_inputs(request, report):
             yield f"The arrays of {request.inputs} are not under the inputs' names, so pass --inputs again."
     if reproducer and (report.ours.problems or (report.xla and report.xla.problems)):
         with working("Cutting the program down"):

@@ -95,7 +95,8 @@ def _from_file(path: Path, name: str, limits: Limits) -> np.ndarray:
         raise InputError(f"{path}: {error.cause}", error.remedy) from None
     if name not in arrays and len(arrays) != 1:
         raise InputError(f"{path} has no array {name!r}", suggest(name, arrays))
-    return arrays.get(name, next(iter(arrays.values())))
+    array = arrays.get(name, next(iter(arrays.values())))
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _from_value(spec: Input) -> np.ndarray | None:

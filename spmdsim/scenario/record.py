@@ -46,7 +46,7 @@ def recorded(source: Source, request: Request, report: Report, destination: Path
     else:
         data = {"version": VERSION, "program": from_there(source.path)}
     if request.inputs:
-        for name in recordable_inputs(request, report.plan):
+        for name in recordable_inputs(request, report):
             _read_from(data.setdefault("inputs", {}), name, from_there(request.inputs))
     if request.devices:
         data["devices"] = request.devices
@@ -66,10 +66,10 @@ def recorded(source: Source, request: Request, report: Report, destination: Path
     return dump(data)
 
 
-def recordable_inputs(request: Request, plan: Plan) -> list[str]:
+def recordable_inputs(request: Request, report: Report) -> list[str]:
     """The arrays of `--inputs`, unless one is not under its input's name, which is all that `file` reads."""
-    keys = list(read_arrays(request.inputs, request.limits)) if request.inputs else []
-    names = Counter(param.name for param in plan.params)
+    keys = list(read_arrays(request.inputs, request.limits)) if request.inputs and report.inputs else []
+    names = Counter(param.name for param in report.plan.params)
     return keys if all(names[key] == 1 for key in keys) else []
 
 

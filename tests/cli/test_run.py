@@ -120,7 +120,7 @@ def test_a_recording_replays_on_the_given_inputs(cli, tmp_path):
         "  z:\n    shape: [4]  # four\n    range: [0, 1]\n"
         "steps:\n  s: {op: multiply, args: [x, y]}\n  t: {op: add, args: [s, z]}\n"
     )
-    np.savez(tmp_path / "in.npz", x=5 * ones(4), z=ones(4))
+    np.savez(tmp_path / "in.npz", x=5 * ones(4), z=ones(4, dtype=">f4"))
     pinned = tmp_path / "pinned.yaml"
     assert cli("run", tmp_path / "s.yaml", "--inputs", tmp_path / "in.npz", "--record", pinned).status == 0
     assert cli("run", pinned, "--outputs", tmp_path / "out.npz").status == 0
@@ -134,6 +134,16 @@ def test_a_recording_says_when_it_cannot_keep_the_inputs(cli, tmp_path):
     assert (
         "pass --inputs again" in cli("run", LINEAR, "--inputs", tmp_path / "in.npz", "--record", pinned).out
     )
+    assert cli("run", pinned).status == 0
+
+
+def test_a_scenario_that_only_plans_records_no_inputs(cli, tmp_path):
+    source, pinned = tmp_path / "s.yaml", tmp_path / "pinned.yaml"
+    source.write_text(
+        "version: 1\nrun: false\nmesh: {i: 2}\ninputs: {x: {shape: [4]}}\nsteps: {y: {op: abs, args: [x]}}\n"
+    )
+    np.savez(tmp_path / "in.npz", x=ones(3))
+    assert cli("run", source, "--inputs", tmp_path / "in.npz", "--record", pinned).status == 0
     assert cli("run", pinned).status == 0
 
 
