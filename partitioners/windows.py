@@ -76,18 +76,22 @@ def _running_total(b: Builder, op: Instruction, dim: int, reducer: str) -> list[
         return split.run()
     size, tiles = split.types[0].shape[dim], layout.tiles(dim)
     split.operands[0] = b.mask(split.operands[0], type, layout, dim, identity)
-    padding = [(0, 0)] * type.rank
-    padding[dim] = (size - 1, 0) if forward else (0, size - 1)
-    window = tuple(size if other == dim else 1 for other in range(type.rank))
-    scanned = split.run(padding=tuple(padding), window_dimensions=window)[0].local
+
+    def running_over(length: int) -> dict[str, Any]:
+        edges = (length - 1, 0) if forward else (0, length - 1)
+        return {
+            "padding": tuple(edges if other == dim else (0, 0) for other in range(type.rank)),
+            "window_dimensions": tuple(length if other == dim else 1 for other in range(type.rank)),
+        }
+
+    scanned = split.run(**running_over(size))[0].local
     last = size - 1 if forward else 0
     own = Sharded(
         type.with_dim(dim, tiles), layout, b.slice(scanned, dim, last, last + 1), value=op.operands[0]
     )
     totals = b.reshard(own, layout.with_dim(dim, ()), "combine")
-    counted = b.compare("LT" if forward else "GT", b.iota(tiles), b.axis_index(layout.groups(dim)))
-    others = [other for other in range(type.rank) if other != dim]
-    carry_type = type.with_shape(scanned.shape[other] for other in others)
-    earlier = b.select_along(dim, counted, totals, identity)
-    carry = b.emit("reduce", [earlier, identity], carry_type, reducer, dimensions=(dim,))
-    return split.results([b.apply(reducer, scanned, b.broadcast(carry, scanned.shape, others))])
+    # The devices all scan the same totals, and differ only in the row that they then take.
+    (running,) = b.local(op, [totals, identity], [totals.type], **running_over(tiles))
+    earlier = b.pad(running, dim, *((1, -1) if forward else (-1, 1)), fill=identity)
+    carry = b.dynamic_slice(earlier, dim, b.axis_index(layout.groups(dim)), 1)
+    return split.results([b.apply(reducer, scanned, b.broadcast(carry, scanned.shape, range(type.rank)))])

@@ -58,7 +58,9 @@ def flops(op: Instruction) -> int:
         case "reduce":
             return first.size * len(op.results)
         case "reduce_window":
-            return size * math.prod(op.attrs["window_dimensions"])
+            dims = zip(op.attrs["window_dimensions"], op.attrs["padding"], first.shape)
+            # A running total adds one element to the output before it.
+            return size * math.prod(w for w, edges, n in dims if w != n or sorted(edges) != [0, w - 1])
         case "select_and_scatter":
             return op.operands[1].type.size * math.prod(op.attrs["window_dimensions"])
         case "scatter":

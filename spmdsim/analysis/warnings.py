@@ -136,8 +136,7 @@ class _Search:
         work: dict[str, dict[tuple[str, ...], int]] = {name: defaultdict(int) for name in axes}
         total = 0
         for op, runs in executed(self._local):
-            is_users = op.origin and op.origin.op == op.op  # offsets and masks are the partitioner's own
-            if is_users and (amount := flops(op) * runs) > runs:
+            if self._is_users(op) and (amount := flops(op) * runs) > runs:
                 total += amount
                 for name in axes:
                     if name not in varying[op.result]:
@@ -151,6 +150,14 @@ class _Search:
                     f"Split a dim of its operands over {name!r}.",
                     max(by_source, key=by_source.__getitem__),
                 )
+
+    def _is_users(self, op: Instruction) -> bool:
+        """Offsets, masks and the combining of each shard's result are the partitioner's own work."""
+        if not op.origin or op.origin.op != op.op:
+            return False
+        source = op.operands[0].producer if op.operands else None
+        cause = self._plan.partitioned.causes.get(source) if source else None
+        return not cause or cause.why != "combine"
 
     def padding(self) -> Iterator[Warning]:
         padded: dict[Hashable, dict[Value, tuple[float, Value]]] = defaultdict(dict)

@@ -81,3 +81,7 @@ def test_arithmetic_of_a_convolution():
 
     outputs, taps = 2 * 6 * 8, 2 * 3
     assert costs_of(function, arg((8, 4, 10), "model"), arg((6, 2, 3))).totals.flops == 2 * outputs * taps
+
+
+def test_a_running_total_is_one_addition_for_each_element():
+    assert costs_of(lambda x: jnp.cumsum(x, 1), arg((8, 100), "model")).totals.flops == 2 * 100

@@ -98,6 +98,10 @@ def test_repeated_arithmetic(spec, idle):
     assert [warning.message.split()[-1] for warning in found] == idle
 
 
+def test_combining_the_shards_totals_is_not_repeated_arithmetic():
+    assert of_kind("repeated", costs_of(jnp.cumsum, arg((16,), ("data", "model")))) == []
+
+
 @pytest.mark.parametrize(("rows", "shares"), [(5, ["38%"]), (31, []), (8, [])])
 def test_much_padding(rows, shares):
     found = of_kind("padding", costs_of(lambda x: jnp.sin(pin(x, "model")).sum(0), arg((rows, 16))))
