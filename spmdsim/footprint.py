@@ -16,6 +16,7 @@ from spmdsim.spmd.driver import Partitioned
 _SPREADS = frozenset({"broadcast_in_dim", "constant", "iota"})
 """Their results are views that repeat a few elements."""
 _VIEWS = frozenset({"reshape", "reverse", "slice", "transpose"})
+_INDEX_COPIES = 3
 _CONTROL_FLOW = frozenset({"while", "case", "if"})
 
 
@@ -116,10 +117,18 @@ class _Walk:
         self.largest = largest  # the feed's values never exist whole
         return whole * feed.batch // feed.members + 2 * self.stored(op.result) * _widening(op.result)
 
+    def _index_scratch(self, op: Instruction) -> int:
+        """Indices are widened to 64 bits and combined, and a scatter's once for each device of its result."""
+        indices = op.operands[len(op.results)]
+        holder = op.results[0] if op.op == "scatter" else indices
+        return _INDEX_COPIES * 8 * indices.type.size * self._storage.copies(self._storage.varies[holder])
+
     def _scratch(self, op: Instruction, result_bytes: int) -> int:
         """What a kernel needs besides its result: copies of operands, and a convolution's patches."""
         if not op.results or not op.operands or op.op in _CONTROL_FLOW:
             return 0
+        if op.op in ("gather", "scatter"):
+            return self._index_scratch(op)
         widening = _widening(op.operands[0])
         if op.op not in MATRIX_OPS and widening == 1:
             return 0

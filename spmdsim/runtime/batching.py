@@ -87,7 +87,7 @@ def _is_large_reduction(op: Instruction, storage: Storage) -> bool:
 def _feed(
     reduction: Instruction, storage: Storage, uses: Counter[Value], places: dict[Instruction, int]
 ) -> Feed | None:
-    """The ops that nothing else needs, back to values that are smaller, or that members of a group share."""
+    """The ops that nothing else needs, back to values that are small, or that members of a group share."""
     (partial,) = reduction.operands
     apart = storage.varies[partial] & (storage.along(reduction.attrs["groups"]) or 0)
     found, wanted, claimed = [], [partial] if apart else [], Counter[Value]()
@@ -97,8 +97,13 @@ def _feed(
         op = value.producer
         if op is None or op not in places or claimed[value] < uses[value]:
             continue
-        is_large = value.type.size >= partial.type.size and storage.varies[value] & apart == apart
-        if is_large and op.op in _BATCHABLE and len(op.results) == 1:
+        is_large = value.type.size >= partial.type.size or storage.nbytes(value) > AT_ONCE_BYTES
+        if (
+            is_large
+            and storage.varies[value] & apart == apart
+            and op.op in _BATCHABLE
+            and len(op.results) == 1
+        ):
             found.append(op)
             wanted += inputs_of(op)
     if not found:

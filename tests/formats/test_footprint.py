@@ -1,7 +1,10 @@
-import tracemalloc
-
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import P
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from partitioning.planning import measured_run
 from workloads import models
 
 import spmdsim
@@ -45,10 +48,30 @@ def test_the_limit_points_to_plan_and_can_be_raised():
 
 def test_the_estimate_is_near_what_a_train_step_takes():
     plan = spmdsim.partition(spmdsim.load(models.gpt_step(1, (2, 4), 128, 16, 64)))
-    tracemalloc.start()
-    try:
-        plan.run(*[np.ones(param.shape, param.type.numpy) for param in plan.annotated.main.params])
-        measured = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    _, measured = measured_run(plan, *[np.ones(param.shape, param.type.numpy) for param in plan.params])
     assert measured / 1.5 < peak(plan) < measured * 1.5
+
+
+def on_many_devices(function, *arrays):
+    """What running takes, and the estimate, with every array's rows split 1,024 ways."""
+    rows = NamedSharding(AbstractMesh((1024,), ("d",), (AxisType.Auto,)), P("d"))
+    arguments = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=rows) for array in arrays]
+    lowered = jax.jit(function, out_shardings=rows).trace(*arguments).lower(lowering_platforms=("cpu",))
+    plan = spmdsim.partition(spmdsim.load(lowered))
+    (result,), measured = measured_run(plan, *arrays)
+    np.testing.assert_array_equal(result, function(*arrays))
+    return measured, peak(plan)
+
+
+def test_a_running_total_takes_no_memory_for_each_pair_of_devices():
+    measured, estimated = on_many_devices(lambda x: jnp.cumsum(x, 0), np.ones((2048, 128), np.float32))
+    assert max(measured, estimated) < 8 * MIB  # 512 MiB if every device masked all the shards' totals
+
+
+@pytest.mark.parametrize(
+    "function", [lambda table, ids: table[ids], lambda table, ids: jnp.asarray(table).at[ids].add(1)]
+)
+def test_the_estimate_counts_the_work_on_indices(function):
+    table, ids = np.ones((2**16, 1), np.float32), np.arange(4096, dtype=np.int32) * 16
+    measured, estimated = on_many_devices(function, table, ids)
+    assert measured / 1.5 < estimated < measured * 1.5

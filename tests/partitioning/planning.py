@@ -1,6 +1,7 @@
 """Plan a JAX function on a mesh, and read off what the plan moves."""
 
 import math
+import tracemalloc
 from collections import Counter
 
 import jax
@@ -29,6 +30,15 @@ def checked_plan(function, mesh, *inputs, out=None):
     for actual, expected in zip(plan.run(*arrays), jax.tree.leaves(jax.jit(function)(*arrays)), strict=True):
         assert_close(actual, np.asarray(expected))
     return plan
+
+
+def measured_run(plan, *arrays):
+    """The results, and the most bytes that the run held at once."""
+    tracemalloc.start()
+    try:
+        return plan.run(*arrays), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def plan_hlo(body):

@@ -1,7 +1,5 @@
 """Reductions that make their partial results a few devices at a time."""
 
-import tracemalloc
-
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -10,7 +8,7 @@ import pytest
 from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from partitioning.oracle import normal
-from partitioning.planning import checked_plan, mesh_of, traffic
+from partitioning.planning import checked_plan, measured_run, mesh_of, traffic
 from workloads import models
 
 import spmdsim
@@ -35,14 +33,6 @@ def batches(request, monkeypatch):
     monkeypatch.setattr(batching, "BATCH_BYTES", request.param)
     monkeypatch.setattr(batching.Partials, "batches", recording)
     return shapes
-
-
-def measured_run(plan, *arrays):
-    tracemalloc.start()
-    try:
-        return plan.run(*arrays), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def summed_over(devices, body, x, w):

@@ -1,6 +1,5 @@
 """Collectives: the only kernels in which data passes from one device to another."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -96,8 +95,12 @@ class _Exchange:
             if not isinstance(x, Partials):
                 total = combined(self.spread(widen(x)), self.axes)
                 return np.expand_dims(total.astype(x.dtype, copy=False), lead)
-            totals = (combined(widen(batch), self.axes) for batch in x.batches(self.machine.grid, self.axes))
-            return np.expand_dims(functools.reduce(ufunc, totals).astype(x.type.numpy, copy=False), lead)
+            batches = x.batches(self.machine.grid, self.axes)
+            total = combined(widen(next(batches)), self.axes)
+            for batch in map(widen, batches):
+                is_one_member = batch.shape == total.shape
+                ufunc(total, batch if is_one_member else combined(batch, self.axes), out=total)
+            return np.expand_dims(total.astype(x.type.numpy, copy=False), lead)
 
         return reduce
 
