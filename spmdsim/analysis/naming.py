@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from spmdsim.ir import Frame, Instruction, Module, Value
 from spmdsim.ir.source import user_frames, variables_of
@@ -37,7 +37,7 @@ class Names:
         """The innermost line of the user's own, then its caller for as long as it is in a helper."""
         frames = self._frames(op)
         if (lines := self._sources.get(frames)) is None:
-            own = user_frames(frames)
+            own = [frame for _, (*_, frame) in groupby(user_frames(frames), str)]  # a lambda shares its line
             count = 1
             while count < min(len(own), _MOST_FRAMES) and self._is_in_helper(own[count - 1]):
                 count += 1

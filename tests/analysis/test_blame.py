@@ -68,3 +68,11 @@ def test_every_byte_is_blamed_once_on_an_annotation(name):
     assert sum(sizes) == pytest.approx(found.totals.traffic_bytes)
     assert sizes == sorted(sizes, reverse=True)
     assert all(group.spec for group in found.blame)
+
+
+def test_a_lambda_and_the_line_that_holds_it_are_one_source():
+    def function(x):
+        return (lambda y: y.sum(0))(x)
+
+    (group,) = costs_of(function, arg((8, 16), "data")).blame
+    assert [row.source for row in group.rows] == [(line_of(function, "lambda"),)]
