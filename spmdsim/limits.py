@@ -19,7 +19,8 @@ class Limits:
         """Refuse an `amount` above the limit `name`; `what` says what is too large."""
         limit = getattr(self, name)
         if amount > limit:
-            remedy = f"{advice} If you mean it, raise the limit with --limit {name}=N.".strip()
+            ways = f"--limit {name}=N, or Limits({name}=N) in Python"
+            remedy = f"{advice} If you mean it, raise the limit with {ways}.".strip()
             raise LimitError(f"{what}, and the limit is {limit:,}", remedy, place)
 
 

@@ -131,11 +131,11 @@ def stop_child() -> None:
         _children.pop().stop()
 
 
-def require_host_devices(count: int) -> None:
+def require_host_devices(count: int, remedy: str) -> None:
     if count > MAX_HOST_DEVICES:
         raise UnsupportedError(
             f"the program has {count:,} devices, and XLA runs on at most {MAX_HOST_DEVICES} host devices",
-            "Run it on a smaller mesh, or on the numpy backend.",
+            remedy,
         )
 
 

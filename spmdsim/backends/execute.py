@@ -27,7 +27,11 @@ def run_module(module: Module, arrays: Sequence[np.ndarray], device: jax.Device)
 
 def run_on_host_devices(module: Module, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Have XLA partition and run a global module, in a child process. Whole arrays go in and come out."""
-    require_host_devices(module.devices)
+    require_host_devices(
+        module.devices,
+        "The reference for a shard_map needs them, so check it on a smaller mesh. "
+        "At this size `spmdsim plan` works, and so does `Plan.run`, which needs no reference.",
+    )
     text = convert(with_whole_edges(runnable(module)), "shardy").text
     return call_in_child(_run_on_host, text, list(arrays), module.devices, devices=module.devices)
 

@@ -68,7 +68,7 @@ def choose_devices(count: int, platform: str | None) -> list[jax.Device]:
     if count <= min(map(len, by_process.values())):
         return by_process[found[0].client.process_index()][:count]
     if len(by_process) == 1 and found[0].platform == "cpu":
-        require_host_devices(count)
+        require_host_devices(count, "Run it on a smaller mesh, or on the numpy backend.")
         return []
     if count > len(found):
         raise InputError(

@@ -87,5 +87,5 @@ def test_a_manual_region_runs_on_host_devices():
 
 def test_too_many_host_devices_is_an_error():
     module = spmdsim.load(hlo("ROOT x = f32[512] parameter(0), sharding={devices=[512]<=[512]}")).source
-    with pytest.raises(UnsupportedError, match="at most 256 host devices"):
+    with pytest.raises(UnsupportedError, match=r"(?s)at most 256 host devices.*shard_map.*spmdsim plan"):
         run_on_host_devices(module, [np.zeros(512, "f4")])
