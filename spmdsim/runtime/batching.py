@@ -60,10 +60,10 @@ class Stage(NamedTuple):
 def stages(region: Region, storage: Storage | None) -> list[Stage]:
     """The region's instructions in order, with those that only feed a large reduction moved into it."""
     listed = [Stage(op, inputs_of(op)) for op in region.instructions]
-    large = [
-        index for index, stage in enumerate(listed) if storage and _is_large_reduction(stage.op, storage)
-    ]
-    if not (storage and large):
+    if storage is None:
+        return listed
+    large = [index for index, stage in enumerate(listed) if _is_large_reduction(stage.op, storage)]
+    if not large:
         return listed
     uses = Counter([*region.outputs, *(value for stage in listed for value in stage.inputs)])
     places = {op: index for index, op in enumerate(region.instructions)}
