@@ -112,9 +112,7 @@ class Plan:
             raise InputError(f"there is no backend {backend!r}", suggest(backend, BACKENDS))
         inputs = with_tokens(self.annotated.main.params, as_inputs(self.params, arrays))
         if backend == "jax":
-            from spmdsim.backends.jax_devices import (
-                run_on_jax,
-            )  # the default backend starts sooner without it
+            from spmdsim.backends.jax_devices import run_on_jax  # the numpy backend starts sooner
 
             execution = Execution(run_on_jax(self.partitioned, self.annotated, inputs, platform), Run())
         else:
