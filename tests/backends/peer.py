@@ -12,6 +12,7 @@ from jaxlib import _jax
 import spmdsim
 from spmdsim.backends import jax_devices
 from spmdsim.errors import SpmdsimError
+from spmdsim.formats import jaxlib_api
 
 PROGRAM = """HloModule m
 ENTRY e {
@@ -50,6 +51,8 @@ def run():
 result = run()
 seen = {"right": np.array_equal(result.array, x @ w) and not result.dissenters, "fed": sorted(set(fed))}
 if fate != "lives":
+    # Dying sooner would cut off the survivor's first run, which may still be receiving.
+    jaxlib_api.wait_at_barrier("first run done", jax_devices.PEER_SECONDS)
     if process == 1:
         if fate == "dies in a run":
             jax_devices.launch = lambda *arguments: os._exit(3)
