@@ -1,6 +1,7 @@
 """Dots and convolutions: the ops whose arithmetic is worth spreading."""
 
 from partitioners.generic import rule_factors
+from partitioners.windows import running_window
 from spmdsim.spmd import (
     Builder,
     Factor,
@@ -46,17 +47,9 @@ def ragged_dot(b: Builder, op: Instruction) -> list[Sharded]:
 
 def _sizes_within(b: Builder, sizes: Value, first: Value, rows: int) -> Value:
     """How many rows of each group lie in [first, first + rows)."""
-    counts, (*outer, groups) = b.convert(sizes, "s32"), sizes.shape
-    ones = (1,) * counts.type.rank
-    ends = b.emit(
-        "reduce_window",
-        [counts, b.constant(0)],
-        counts.type,
-        "add",
-        window_dimensions=(*ones[1:], groups),
-        padding=(*[(0, 0)] * len(outer), (groups - 1, 0)),
-        **dict.fromkeys(("window_strides", "base_dilations", "window_dilations"), ones),
-    )
+    counts, rank = b.convert(sizes, "s32"), sizes.type.rank
+    window = running_window(rank, rank - 1, sizes.shape[-1])
+    ends = b.emit("reduce_window", [counts, b.constant(0)], counts.type, "add", **window)
     ends = b.apply("subtract", ends, first)
     starts = b.apply("subtract", ends, counts)
     inside = b.apply("subtract", b.clamp_index(ends, 0, rows), b.clamp_index(starts, 0, rows))

@@ -10,20 +10,12 @@ from spmdsim.spmd import (
     Factor,
     Instruction,
     Layout,
-    Rule,
-    RuleBuilder,
     Sharded,
     kind_of,
     register_partitioner,
-    register_rule,
     shared,
     split_op,
 )
-
-
-@register_rule(*ELEMENTWISE_CALLS)
-def pointwise_rule(op: Instruction) -> Rule:
-    return RuleBuilder.of(op).pointwise(op.result.shape).build()
 
 
 @register_partitioner(*ELEMENTWISE, *ELEMENTWISE_CALLS, "map", "X64Combine")

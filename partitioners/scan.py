@@ -1,7 +1,7 @@
 """CHLO's scan, which JAX lowers running totals to for GPUs. It splits as the ops that it stands for."""
 
 from partitioners.reductions import is_identity, reduce
-from partitioners.windows import reduce_window
+from partitioners.windows import reduce_window, running_window
 from spmdsim.spmd import (
     Attrs,
     Builder,
@@ -56,14 +56,8 @@ def scan(b: Builder, op: Instruction) -> list[Sharded]:
         result, combiner = Value(like.type, like.name, like.sharding), reducer_region(reducer, dtype)
         return Instruction(name, [source, number], [result], Attrs(attrs), [combiner], op.name)
 
-    edges = (0, size - 1) if ("is_reverse", "true") in op.attrs.get("verbatim", ()) else (size - 1, 0)
-    running = stand_in(
-        "reduce_window",
-        op.results[0],
-        window_dimensions=tuple(size if other == dim else 1 for other in range(rank)),
-        padding=tuple(edges if other == dim else (0, 0) for other in range(rank)),
-        **dict.fromkeys(("window_strides", "base_dilations", "window_dilations"), (1,) * rank),
-    )
+    forward = ("is_reverse", "true") not in op.attrs.get("verbatim", ())
+    running = stand_in("reduce_window", op.results[0], **running_window(rank, dim, size, forward))
     results = reduce_window(b, running) + reduce(b, stand_in("reduce", op.results[1], dimensions=(dim,)))
     del b.bound[number]
     return results

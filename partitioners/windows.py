@@ -16,6 +16,16 @@ from spmdsim.spmd import (
 )
 
 
+def running_window(rank: int, dim: int, size: int, forward: bool = True) -> dict[str, Any]:
+    """The attributes of a reduce_window that keeps a running total along a dim of this size."""
+    edges = (size - 1, 0) if forward else (0, size - 1)
+    return {
+        "window_dimensions": tuple(size if other == dim else 1 for other in range(rank)),
+        "padding": tuple(edges if other == dim else (0, 0) for other in range(rank)),
+        **dict.fromkeys(("window_strides", "base_dilations", "window_dilations"), (1,) * rank),
+    }
+
+
 def windows_of(op: Instruction) -> list[Window]:
     ones = (1,) * op.result.type.rank
     columns = zip(
@@ -76,22 +86,16 @@ def _running_total(b: Builder, op: Instruction, dim: int, reducer: str) -> list[
         return split.run()
     size, tiles = split.types[0].shape[dim], layout.tiles(dim)
     split.operands[0] = b.mask(split.operands[0], type, layout, dim, identity)
-
-    def running_over(length: int) -> dict[str, Any]:
-        edges = (length - 1, 0) if forward else (0, length - 1)
-        return {
-            "padding": tuple(edges if other == dim else (0, 0) for other in range(type.rank)),
-            "window_dimensions": tuple(length if other == dim else 1 for other in range(type.rank)),
-        }
-
-    scanned = split.run(**running_over(size))[0].local
+    scanned = split.run(**running_window(type.rank, dim, size, forward))[0].local
     last = size - 1 if forward else 0
     own = Sharded(
         type.with_dim(dim, tiles), layout, b.slice(scanned, dim, last, last + 1), value=op.operands[0]
     )
     totals = b.reshard(own, layout.with_dim(dim, ()), "combine")
     # The devices all scan the same totals, and differ only in the row that they then take.
-    (running,) = b.local(op, [totals, identity], [totals.type], **running_over(tiles))
+    (running,) = b.local(
+        op, [totals, identity], [totals.type], **running_window(type.rank, dim, tiles, forward)
+    )
     earlier = b.pad(running, dim, *((1, -1) if forward else (-1, 1)), fill=identity)
     carry = b.dynamic_slice(earlier, dim, b.axis_index(layout.groups(dim)), 1)
     return split.results([b.apply(reducer, scanned, b.broadcast(carry, scanned.shape, range(type.rank)))])

@@ -3,7 +3,14 @@
 import math
 
 from spmdsim.ir import Instruction
-from spmdsim.ir.ops import COLLECTIVES, DEBUG_LOG, ELEMENTWISE, PLACEMENT_CALLS, reducers_of
+from spmdsim.ir.ops import (
+    COLLECTIVES,
+    DEBUG_LOG,
+    ELEMENTWISE,
+    ELEMENTWISE_CALLS,
+    PLACEMENT_CALLS,
+    reducers_of,
+)
 from spmdsim.propagation.rule import Direction, Kind, Rule, RuleBuilder, register_rule
 
 REDUCTION, REPLICATION, PERMUTATION = Kind.REDUCTION, Kind.REPLICATION, Kind.PERMUTATION
@@ -26,7 +33,7 @@ def propagation_barrier(op: Instruction) -> Rule:
     return RuleBuilder.of(op).pointwise(op.result.shape).build(elementwise=True, only=only)
 
 
-@register_rule(*PLACEMENT_CALLS, "X64Combine")
+@register_rule(*ELEMENTWISE_CALLS, *PLACEMENT_CALLS, "X64Combine")
 def pointwise_call(op: Instruction) -> Rule:
     early = Direction.BOTH if op.key.startswith("MoveTo") else Direction.NONE
     return RuleBuilder.of(op).pointwise(op.result.shape).build(early=early)
