@@ -38,9 +38,10 @@ def command(
     chip = load_hardware(hardware) if hardware else None
     with working("Planning"):
         before = open_program(first, devices, limit)
-        if second or first.is_file():
+        # A new mesh may need a function traced again, but a pipe cannot be read twice.
+        if second or (mesh and first.is_file()):
             after = open_program(second or first, devices, limit, sets, mesh)
-        else:  # a pipe cannot be read twice
+        else:
             after = apply_overrides(before, sets, mesh)
         found = difference(Costs(partition(before), chip), Costs(partition(after), chip))
     if json:

@@ -114,7 +114,7 @@ def _save(
     reproducer: Path | None,
 ) -> Iterator[str]:
     from spmdsim.checking.arrays import write_arrays
-    from spmdsim.scenario.record import recordable_inputs, recorded
+    from spmdsim.scenario.record import are_input_names, recorded
     from spmdsim.scenario.reproducer import write_reproducer
 
     report, protected = outcome.report, outcome.files
@@ -129,9 +129,9 @@ def _save(
         write_arrays(logs, _log_arrays(report.logs), protected)
         yield f"\nWrote {counted(len(report.logs), 'logged value')} to {logs}."
     if record:
-        write_file(record, recorded(outcome.source, request, report, record), protected)
+        write_file(record, recorded(outcome.source, request, report, outcome.input_keys, record), protected)
         yield f"\nPinned this plan in {record}."
-        if request.inputs and report.inputs and not recordable_inputs(request, report):
+        if not are_input_names(outcome.input_keys, report.plan):
             yield f"The arrays of {request.inputs} are not under the inputs' names, so pass --inputs again."
     if reproducer and (report.ours.problems or (report.xla and report.xla.problems)):
         with working("Cutting the program down"):

@@ -11,7 +11,6 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.scalarstring import LiteralScalarString
 
 from spmdsim.checking import expectations
-from spmdsim.checking.arrays import read_arrays
 from spmdsim.checking.report import Report
 from spmdsim.errors import UnsupportedError
 from spmdsim.ir import Value
@@ -26,7 +25,9 @@ from spmdsim.sharding.specs import parse_mesh
 from spmdsim.text import STANDARD_INPUT, decode
 
 
-def recorded(source: Source, request: Request, report: Report, destination: Path) -> str:
+def recorded(
+    source: Source, request: Request, report: Report, input_keys: list[str], destination: Path
+) -> str:
     """A scenario keeps its own text and comments, with its paths made right for the new place."""
 
     def from_there(path: Path) -> str:
@@ -45,8 +46,8 @@ def recorded(source: Source, request: Request, report: Report, destination: Path
         data = {"version": VERSION, "program": LiteralScalarString(decode(source.content, source.name))}
     else:
         data = {"version": VERSION, "program": from_there(source.path)}
-    if request.inputs:
-        for name in recordable_inputs(request, report):
+    if request.inputs and are_input_names(input_keys, report.plan):
+        for name in input_keys:
             _read_from(data.setdefault("inputs", {}), name, from_there(request.inputs))
     if request.devices:
         data["devices"] = request.devices
@@ -66,11 +67,10 @@ def recorded(source: Source, request: Request, report: Report, destination: Path
     return dump(data)
 
 
-def recordable_inputs(request: Request, report: Report) -> list[str]:
-    """The arrays of `--inputs`, unless one is not under its input's name, which is all that `file` reads."""
-    keys = list(read_arrays(request.inputs, request.limits)) if request.inputs and report.inputs else []
-    names = Counter(param.name for param in report.plan.params)
-    return keys if all(names[key] == 1 for key in keys) else []
+def are_input_names(keys: list[str], plan: Plan) -> bool:
+    """A scenario's `file` finds an array only under its input's name."""
+    names = Counter(param.name for param in plan.params)
+    return all(names[key] == 1 for key in keys)
 
 
 def _read_from(inputs: dict[str, Any], name: str, file: str) -> None:

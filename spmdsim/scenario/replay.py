@@ -42,6 +42,8 @@ class Outcome:
     report: Report | None = None
     error: SpmdsimError | None = None
     files: list[Path] = field(default_factory=list)
+    input_keys: list[str] = field(default_factory=list)
+    """The arrays that the run read from `--inputs`."""
 
     @property
     def expected_error(self) -> str | None:
@@ -87,7 +89,7 @@ def replay(path: Path, request: Request) -> Outcome:
     outcome = Outcome(name_of(path))
     try:
         outcome.source = read_source(path, request.limits)
-        outcome.report = _run(outcome.source, request, outcome.files)
+        outcome.report = _run(outcome.source, request, outcome)
     except SpmdsimError as error:
         if ":" not in error.place and not Path(error.place).is_file() and error.place != outcome.name:
             error.place = f"{outcome.name} ({error.place})" if error.place else outcome.name
@@ -95,9 +97,9 @@ def replay(path: Path, request: Request) -> Outcome:
     return outcome
 
 
-def _run(source: Source, request: Request, files: list[Path]) -> Report:
+def _run(source: Source, request: Request, outcome: Outcome) -> Report:
     job, scenario = build_job(source, request.devices, request.sets, request.mesh), source.scenario
-    files += [*job.files, *filter(None, [request.inputs, request.options.get("partitioned")])]
+    outcome.files += [*job.files, *filter(None, [request.inputs, request.options.get("partitioned")])]
     watch(job.program.source, request.watch)
     plan = partition(job.program)
     unmet = _unmet(plan, scenario.expect, source.document) if scenario and source.document else []
@@ -111,6 +113,7 @@ def _run(source: Source, request: Request, files: list[Path]) -> Report:
         )
         if request.inputs:
             arrays = read_arrays(request.inputs, request.limits)
+            outcome.input_keys = list(arrays)
             job.given |= match_arrays(arrays, plan.params, str(request.inputs))
         report = check_plan(plan, replace(options, **request.options), job.given, job.bounds, job.function)
         if request.inputs and (drawn := [p.name for i, p in enumerate(plan.params) if i not in job.given]):
