@@ -16,6 +16,7 @@ from spmdsim.ir import Instruction, Module
 from spmdsim.ir.ops import is_observer
 from spmdsim.layers.chains import Chains
 from spmdsim.layers.nodes import Nodes
+from spmdsim.layers.program import LayeredProgram
 from spmdsim.layers.recognition import SHARED, find_layers
 from spmdsim.layers.shortening import TAG_END, Shortened, Unsteady, shorten
 from spmdsim.layers.stretching import Stretcher, Translation
@@ -87,7 +88,7 @@ def _stretched(program: DeviceProgram, short: Shortened, source: Module) -> Devi
     layouts = list(records(dict(zip(edges, program.inputs + program.outputs)), _as_it_is).values())
     own = program.propagation
     assert own is not None
-    return DeviceProgram(
+    return LayeredProgram(
         replace(program.module, main=main, results=results),
         annotated,
         program.grid,
@@ -108,6 +109,8 @@ def _stretched(program: DeviceProgram, short: Shortened, source: Module) -> Devi
             records(own.owners, _moved),
             records(own.changes, _moved_changes),
         ),
+        planned=program,
+        stretcher=stretcher,
     )
 
 

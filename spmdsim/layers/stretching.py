@@ -1,6 +1,7 @@
 """Write out, for every layer, what was made of the short program's."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any, TypeVar
 
@@ -110,6 +111,20 @@ class Stretcher:
             return [(at(slot), moved(entry, at)) for slot, entry in zip(slots[model], templates[model])]
 
         return LazyMapping(lambda: dict(self._in_order(keys, of_layer)))
+
+    def written(self, thing: K) -> K:
+        """A thing of the short program, as it was written out for its own layer."""
+        layer, slot, _ = self._short.places[thing]
+        return self._things[layer][slot]
+
+    def likes(self, thing: K) -> list[K]:
+        own, slot, _ = self._short.places[thing]
+        return [self._things[layer][slot] for layer in self._stands_for[own]]
+
+    @cached_property
+    def stand_ins(self) -> dict[Any, Any]:
+        made = (thing for thing in self._short.places if not isinstance(thing, str))
+        return {like: thing for thing in made for like in self.likes(thing)}
 
     def _model(self, layer: int) -> int:
         return layer if layer == SHARED or layer in self._short.kept else self._short.model

@@ -100,3 +100,18 @@ def test_layers_that_never_settle_rule_the_shortcut_out():
     module = lowered(lambda number, x, w: jnp.tanh(x.T) * jnp.sum(w), 16)
     program, sizes = by_layer(module)
     assert sizes and program is None
+
+
+def test_the_short_program_stands_for_every_op_once():
+    program, _ = by_layer(lowered(lambda number, x, w: jnp.tanh(x @ w), 16))
+    short, whole = (own.module.main.instructions for own in (program.short, program))
+    pairs = [(op, like) for op in short for like in program.likes(op)]
+    assert len(short) < len(pairs) == len(whole) and {like for _, like in pairs} == set(whole)
+    assert all(program.stand_in(like) is op and like.op == op.op for op, like in pairs)
+    assert {value.name for value in program.short.source.main.params} < {
+        value.name for value in program.source.main.params
+    }
+    found = program.stretched(
+        {op: op.operands[0] for op in short if op.operands}, lambda value, at: at(value)
+    )
+    assert dict(found) == {op: op.operands[0] for op in whole if op.operands}
