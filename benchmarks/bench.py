@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import os
+import re
 import resource
 import statistics
 import subprocess
@@ -70,15 +71,15 @@ ROWS = [
 ]
 
 
-def what_if(plan: Any) -> Any:
-    """Plan again with a large argument from the middle of the model replicated."""
-    from spmdsim import partition
-    from spmdsim.api.overrides import WhatIf, apply_overrides
+def what_if(program: Any, in_every_layer: bool = True) -> Any:
+    """A large argument from the middle of the model is replicated."""
+    from spmdsim.api.overrides import WhatIf
     from spmdsim.sharding.specs import read_spec
 
-    params = plan.program.source.main.params
-    largest = max(params[len(params) // 2 : len(params) * 2 // 3], key=lambda param: param.type.size)
-    return partition(apply_overrides(plan.program, WhatIf([(largest.name, read_spec("P()"))])))
+    params = program.source.main.params
+    name = max(params[len(params) // 2 : len(params) * 2 // 3], key=lambda param: param.type.size).name
+    pattern = re.sub(r"\[\d+\]", "[*]", name) if in_every_layer else name
+    return WhatIf([(pattern, read_spec("P()"))])
 
 
 def measure(case: Case) -> dict[str, float]:

@@ -1,13 +1,14 @@
 """What if: the same program with other annotations, or on a mesh of other sizes."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from spmdsim.api.program import Program
 from spmdsim.api.resize import BOUNDARIES, caveats, require_grown_axes_in_use, resize
 from spmdsim.formats.lowered import LoweredResult, Lowering
-from spmdsim.ir import Module, Value
+from spmdsim.ir import Module, Revision, Value
+from spmdsim.sharding import Sharding
 from spmdsim.sharding.specs import Spec, from_spec
 from spmdsim.source.lookup import find_values, tensor_values
 from spmdsim.source.paths import short_names
@@ -32,22 +33,32 @@ def apply_overrides(program: Program, what_if: WhatIf, *, complete: bool = True)
     if not what_if:
         return program
     program.source.require_global("change its shardings or its mesh")
+    if not what_if.mesh:
+        return with_revision(program, revised(Revision(program.source), what_if.specs))
     module = program.source.clone()
     try:
-        if what_if.mesh:
-            resize(module, what_if.mesh)
-            module.notes[:0] = caveats(program.source, module)
-        for name, spec in what_if.specs:
-            try:
-                _annotate(module, name, spec)
-            except SpmdsimError as error:
-                raise error.at(f"--set {name}") from None
-        if what_if.mesh and complete:
+        resize(module, what_if.mesh)
+        module.notes[:0] = caveats(program.source, module)
+        module = revised(Revision(module), what_if.specs).module
+        if complete:
             require_grown_axes_in_use(program.source, module)
     except SpmdsimError as error:
         raise error.at("--mesh") from None
     lowering = _lowering_after_sets(program, module) if module.mesh == program.source.mesh else None
-    return replace(program, module=module, source=module, lowering=lowering)
+    return Program(module, module, lowering)
+
+
+def revised(revision: Revision, specs: Sequence[tuple[str, Spec]]) -> Revision:
+    for name, spec in specs:
+        try:
+            revision = Revision(revision.base, {**revision.shardings, **_annotations(revision, name, spec)})
+        except SpmdsimError as error:
+            raise error.at(f"--set {name}") from None
+    return revision
+
+
+def with_revision(program: Program, revision: Revision) -> Program:
+    return Program(revision.module, revision.module, _lowering_after_sets(program, revision.module))
 
 
 def _lowering_after_sets(program: Program, module: Module) -> Lowering | None:
@@ -69,9 +80,11 @@ def _named(values: Iterable[Value]) -> dict[Value, str]:
     return {value: value.name for value in values}
 
 
-def _annotate(module: Module, name: str, spec: Spec) -> None:
-    chosen = targets(module, name)
-    manual = _manual_axes_around(module)
+def _annotations(revision: Revision, name: str, spec: Spec) -> dict[Value, Sharding]:
+    module, found = revision.base, {}
+    chosen = targets(module, name, revision.shardings)
+    is_signature = {*module.main.params, *module.results}.issuperset(chosen)
+    manual = {} if is_signature else _manual_axes_around(module)
     for value in chosen:
         if value.producer and value.producer.op in BOUNDARIES:
             raise UnsupportedError(
@@ -87,11 +100,11 @@ def _annotate(module: Module, name: str, spec: Spec) -> None:
                 f"{value.name} is inside a shard_map that has already split {taken[0]!r}",
                 "Use only the axes that the shard_map leaves free.",
             )
-        value.sharding = replace(sharding, manual=value.sharding.manual if value.sharding else ())
-        value.declared = None
+        found[value] = replace(sharding, manual=value.sharding.manual if value.sharding else ())
+    return found
 
 
-def targets(module: Module, name: str) -> list[Value]:
+def targets(module: Module, name: str, set_earlier: Container[Value] = ()) -> list[Value]:
     """Arguments and results go before other values, and annotated values before the rest."""
     signature = [*module.main.params, *module.results]
     if named := [value for value in module.main.params if value.name == name]:
@@ -107,7 +120,7 @@ def targets(module: Module, name: str) -> list[Value]:
     if results := [value for value in module.results if name in (value.name, short.get(value))]:
         # A step that is also an output shares its name with that result.
         return [value for value in found if value.name == name] + results
-    found = [value for value in found if value.sharding] or found
+    found = [value for value in found if value.sharding or value in set_earlier] or found
     if len({value.type.rank for value in found}) > 1:
         listed = ", ".join(f"{value.name}: {value.type}" for value in found[:6])
         raise InputError(f"{name!r} stands for {len(found)} values of several ranks", f"Name one: {listed}.")

@@ -8,24 +8,21 @@ from typing import Any, TypeVar
 import networkx as nx
 import numpy as np
 
-from spmdsim.api.custom_partitioning import consult_partitioners
 from spmdsim.api.graphs import public_graph
 from spmdsim.api.out_shardings import OutputSharding, output_shardings
-from spmdsim.api.program import Program, propagated
+from spmdsim.api.overrides import WhatIf, apply_overrides, revised, with_revision
+from spmdsim.api.planner import Planner, plan_once
+from spmdsim.api.program import Program
 from spmdsim.formats.exporter import to_stablehlo
-from spmdsim.ir import Module, Value
+from spmdsim.ir import Module, Revision, Value
 from spmdsim.ir.printer import print_module
-from spmdsim.layers.planning import plan_by_layer
-from spmdsim.logs.barriers import read_through_barriers
 from spmdsim.logs.entries import LogEntry, delivered_logs
 from spmdsim.runtime import Run
 from spmdsim.sharding import Sharding
 from spmdsim.sharding.placement import Placement
 from spmdsim.simulation.footprint import simulator_within_memory
 from spmdsim.simulation.simulator import Execution, Simulator
-from spmdsim.spmd.driver import partition_module
 from spmdsim.spmd.program import DeviceProgram
-from spmdsim.support.allocation import building_a_graph
 from spmdsim.support.display import drawn
 from spmdsim.support.errors import InputError, ReplicaError, suggest
 from spmdsim.support.plugins import load_plugins
@@ -39,8 +36,10 @@ T = TypeVar("T")
 class Plan:
     """One program that every device runs, with explicit collectives. `str(plan)` prints its IR."""
 
-    program: Program
+    written: Program
     partitioned: DeviceProgram
+    revision: Revision | None = None
+    """The annotations that a what-if has changed in the `written` program."""
 
     def to_stablehlo(self) -> str:
         """The per-device program: local shapes, and StableHLO's collectives."""
@@ -104,6 +103,10 @@ class Plan:
 
     # The rest serves the checker and the reports, and is not public.
 
+    @cached_property
+    def program(self) -> Program:
+        return with_revision(self.written, self.revision) if self.revision else self.written
+
     @property
     def annotated(self) -> Module:
         """The global program, with the sharding of each value."""
@@ -149,21 +152,28 @@ class Plan:
         return delivered_logs(execution.run, self.simulator.machine) if execution.run.logs else []
 
 
-@building_a_graph()
 def partition(program: Program) -> Plan:
     """Propagate shardings as XLA's compile path would, then build the per-device program. Needs no data."""
     if program.source.is_partitioned:
         load_plugins()
         return Plan(program, DeviceProgram.of_partitioned(program.source))
-    return Plan(program, plan_by_layer(program.source, plan_every_op) or plan_every_op(program.source))
+    return Plan(program, plan_once(program.source))
 
 
-def plan_every_op(source: Module) -> DeviceProgram:
-    propagation = propagated(source, as_compiled=True)
-    consult_partitioners(propagation.module)
-    partitioned = partition_module(propagation.module)
-    read_through_barriers(partitioned.module.main)
-    return replace(partitioned, propagation=propagation)
+class WhatIfs:
+    """Plans variants of one program. After the first, each costs a small part of what `partition` does."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._planner = program, Planner(program.source)
+
+    def plan(self, what_if: WhatIf) -> Plan:
+        """The same as `partition(apply_overrides(program, what_if))`."""
+        if what_if.mesh or self._program.source.is_partitioned:
+            return partition(apply_overrides(self._program, what_if))
+        return self.plan_revision(revised(Revision(self._program.source), what_if.specs))
+
+    def plan_revision(self, revision: Revision) -> Plan:
+        return Plan(self._program, self._planner.plan(revision), revision if revision.shardings else None)
 
 
 def without_tokens(values: Sequence[Value]) -> list[Value]:

@@ -55,8 +55,8 @@ def command(
     from spmdsim.analysis.costs.hardware import load_hardware
     from spmdsim.analysis.costs.summary import Costs
     from spmdsim.analysis.difference import difference
-    from spmdsim.api.overrides import apply_overrides
-    from spmdsim.api.plan import partition
+    from spmdsim.api.overrides import WhatIf
+    from spmdsim.api.plan import WhatIfs, partition
     from spmdsim.report.diff import print_diff, print_xla_diff
     from spmdsim.report.plan_json import diff_json, xla_diff_json
 
@@ -73,10 +73,13 @@ def command(
         # A new mesh may need a function traced again, but a pipe cannot be read twice.
         if second or (mesh and (first.is_file() or python_target(str(first)))):
             after = open_program(second or first, devices, limit, sets, mesh, identity, chip, user_package)
+            plans = partition(before), partition(after)
         else:
-            after = apply_overrides(before, parse_what_if(sets, mesh))
-        found = difference(*(Costs(partition(side).partitioned, chip) for side in (before, after)))
-    theirs = target and (compiling.compiled(before, target), compiling.compiled(after, target))
+            what_ifs = WhatIfs(before)
+            changed = what_ifs.plan(parse_what_if(sets, mesh))  # first, since its names may be wrong
+            plans = what_ifs.plan(WhatIf()), changed
+        found = difference(*(Costs(plan.partitioned, chip) for plan in plans))
+    theirs = target and (compiling.compiled(before, target), compiling.compiled(plans[1].program, target))
     if page:
         from spmdsim.report.page.diff import diff_page
 

@@ -4,6 +4,7 @@ from spmdsim.ir import op_table  # noqa: F401 (fills the table of traits)
 from spmdsim.ir.graph import Graph, Use
 from spmdsim.ir.instruction import NO_ATTRS, Attrs, Frame, Instruction, Location, Region, Value, inputs_of
 from spmdsim.ir.module import Module
+from spmdsim.ir.revision import Revision
 from spmdsim.ir.types import Literal, TensorType
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Location",
     "Module",
     "Region",
+    "Revision",
     "TensorType",
     "Use",
     "Value",

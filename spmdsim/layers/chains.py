@@ -1,12 +1,18 @@
 """Which layers are exactly alike, and which hands what to which."""
 
 from collections import Counter
-from collections.abc import Hashable, Set
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Set
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from spmdsim.ir import Value
+from spmdsim.layers.contents import Contents
 from spmdsim.layers.recognition import SHARED, Layers
+from spmdsim.sharding import Sharding
+
+T = TypeVar("T")
 
 
 class Link(NamedTuple):
@@ -70,6 +76,25 @@ class Chains:
         links = {number: frozenset(own) for number, own in enumerate(self.neighbours)}
         self.ends |= _odd({number: own for number, own in links.items() if number not in self.ends})
 
+    @cached_property
+    def contents(self) -> list[Contents]:
+        """For each layer, and last for what is shared."""
+        nodes = self.layers.sequence.nodes
+        return [Contents.of([nodes[number] for number in own.tolist()]) for own in self.nodes]
+
+    def by_slot(self, layer: int, entries: Mapping[Value, T]) -> dict[int, T]:
+        """The entries about a layer's values."""
+        things = self.contents[layer].things
+        if entries.keys().isdisjoint(things):
+            return {}
+        return {slot: entries[thing] for slot, thing in enumerate(things) if thing in entries}
+
+    def ends_with(self, shardings: Mapping[Value, Sharding]) -> frozenset[int]:
+        """Once these values have other annotations, which may set further layers apart."""
+        usual = set(range(self.layers.total)) - self.ends if shardings else set()
+        changes = {layer: tuple(self.by_slot(layer, shardings).items()) for layer in sorted(usual)}
+        return frozenset(self.ends | _odd(changes))
+
     def around(self, layers: Set[int]) -> set[int]:
         """These layers and their neighbours."""
         return {*layers, *(other.layer for own in layers for other in self.neighbours[own].values())}
@@ -106,6 +131,6 @@ def _grouped(layer: np.ndarray, total: int) -> list[np.ndarray]:
     return [*groups, shared]
 
 
-def _odd(keys: dict[int, Hashable]) -> set[int]:
+def _odd(keys: Mapping[int, Hashable]) -> set[int]:
     usual = [key for key, _ in Counter(keys.values()).most_common(1)]
     return {number for number, key in keys.items() if key not in usual}

@@ -8,16 +8,17 @@ would do the same in any number of layers. Otherwise the whole program is planne
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
-from spmdsim.ir import Instruction, Module
+from spmdsim.ir import Instruction, Module, Revision
 from spmdsim.ir.ops import is_observer
 from spmdsim.layers.chains import Chains
 from spmdsim.layers.nodes import Nodes
 from spmdsim.layers.program import LayeredProgram
-from spmdsim.layers.recognition import SHARED, find_layers
+from spmdsim.layers.recognition import SHARED, Layers, find_layers
 from spmdsim.layers.shortening import TAG_END, Shortened, Unsteady, shorten
 from spmdsim.layers.stretching import Stretcher, Translation
 from spmdsim.propagation import Propagation
@@ -35,47 +36,67 @@ _PATTERNS = (1, 2, 3, 4, 6)
 """How many layers a pattern may have, as where sliding and full attention take turns."""
 
 
-def plan_by_layer(module: Module, plan: Callable[[Module], DeviceProgram]) -> DeviceProgram | None:
-    """What `plan` gives for the module, or None if there is no shortcut to that."""
-    for chains, ends in _choices(module):
-        # An error is left for the whole program to raise, which has the user's names.
-        with suppress(Unsteady, SpmdsimError):
-            short = shorten(module, chains, ends)
-            if any(is_observer(op) or "partitioner" in op.attrs for op in short.module.main.walk()):
-                return None  # each log has a number of its own, and users' partitioners are to be called
-            program = plan(short.module)
-            if set(program.module.notes) - set(module.notes) or TAG_END in "".join(
-                program.fallbacks.values()
-            ):
-                return None  # other layers would have other lines and names
-            return _stretched(program, short, module)
-    return None
+class LayerPlanner:
+    """For revisions of one module. Its layers are found once, and each short program is made once."""
 
+    def __init__(self, module: Module, plan: Callable[[Revision], DeviceProgram]) -> None:
+        self._module, self._plan = module, plan
+        self._chains: dict[int, Chains] = {}
+        self._shortened: dict[tuple[Chains, frozenset[int]], Shortened] = {}
 
-def _choices(module: Module) -> Iterator[tuple[Chains, set[int]]]:
-    """The ends as they are, and then with their neighbours, for passes that take a layer to settle."""
-    if (layers := find_layers(Nodes(module), LEAST_LAYERS)) is None:
-        return
-    for size in _PATTERNS:
-        merged = np.where(layers.layer == SHARED, SHARED, layers.layer // size)
-        chains = Chains(layers._replace(total=-(-layers.total // size), layer=merged))
-        if _is_worthwhile(chains, chains.ends):
-            yield chains, chains.ends
-            if _is_worthwhile(chains, wider := chains.around(chains.ends)):
-                yield chains, wider
+    def plan(self, revision: Revision) -> DeviceProgram | None:
+        """What `plan` gives for the revision, or None if there is no shortcut to that."""
+        for chains, ends in self._choices(revision):
+            # An error is left for the whole program to raise, which has the user's names.
+            with suppress(Unsteady, SpmdsimError):
+                if (chains, ends) not in self._shortened:
+                    self._shortened[chains, ends] = shorten(self._module, chains, ends)
+                short = self._shortened[chains, ends]
+                if any([is_observer(op) or "partitioner" in op.attrs for op in short.module.main.walk()]):
+                    return None  # each log has a number of its own, and users' partitioners are to be called
+                program = self._plan(short.revised(revision))
+                new_notes = set(program.module.notes) - set(self._module.notes)
+                if new_notes or TAG_END in "".join(program.fallbacks.values()):
+                    return None  # other layers would have other lines and names
+                return _stretched(program, short, revision)
+        return None
+
+    @cached_property
+    def _layers(self) -> Layers | None:
+        return find_layers(Nodes(self._module), LEAST_LAYERS)
+
+    def _choices(self, revision: Revision) -> Iterator[tuple[Chains, frozenset[int]]]:
+        """The ends as they are, and then with their neighbours, for passes that take a layer to settle."""
+        if (layers := self._layers) is None or _annotates_a_call(revision):
             return
+        for size in _PATTERNS:
+            if size not in self._chains:
+                merged = np.where(layers.layer == SHARED, SHARED, layers.layer // size)
+                self._chains[size] = Chains(layers._replace(total=-(-layers.total // size), layer=merged))
+            chains = self._chains[size]
+            if _is_worthwhile(chains, ends := chains.ends_with(revision.shardings)):
+                yield chains, ends
+                if _is_worthwhile(chains, wider := frozenset(chains.around(ends))):
+                    yield chains, wider
+                return
 
 
-def _is_worthwhile(chains: Chains, ends: set[int]) -> bool:
+def _annotates_a_call(revision: Revision) -> bool:
+    """It is then no longer inlined, and keeps a name that the comparison of layers has passed over."""
+    inner = revision.shardings.keys() - {*revision.base.main.params, *revision.base.results}
+    return any(value.producer is None or value.producer.op == "call" for value in inner)
+
+
+def _is_worthwhile(chains: Chains, ends: frozenset[int]) -> bool:
     _, *removed = set(range(chains.layers.total)) - chains.around(ends) or [SHARED]
     return sum(len(chains.nodes[layer]) for layer in removed) > (1 - MOST_KEPT) * len(chains.layers.layer)
 
 
-def _stretched(program: DeviceProgram, short: Shortened, source: Module) -> DeviceProgram:
-    stretcher, places = Stretcher(short), short.places
-    records = stretcher.records
+def _stretched(program: DeviceProgram, short: Shortened, revision: Revision) -> DeviceProgram:
+    stretcher = Stretcher(short)
+    records, places = stretcher.records, stretcher.places
     main, results = stretcher.module(program.source, _nodes_by_name(program.source.main.instructions, short))
-    annotated = replace(program.source, main=main, results=results, buffers=source.buffers)
+    annotated = replace(program.source, main=main, results=results, buffers=revision.base.buffers)
 
     nodes = [
         places[
@@ -100,9 +121,9 @@ def _stretched(program: DeviceProgram, short: Shortened, source: Module) -> Devi
         records(program.fallbacks, _as_it_is),
         records(program.avoided_sums, _as_it_is),
         Propagation(
-            source,
+            revision,
             annotated,
-            records(own.counterparts, _moved),
+            records(own.base_counterparts, _moved),
             records(own.copied, _moved),
             records(own.adopted, _moved),
             records(own.in_shardings, _as_it_is),

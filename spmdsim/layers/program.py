@@ -26,7 +26,8 @@ class LayeredProgram(DeviceProgram):
     def short(self) -> DeviceProgram:
         """The layers that were really planned, under their own names."""
         for module in (self.planned.source, self.planned.module):
-            for thing in (*module.main.walk(), *module.main.values(), *module.results):
+            things: list[Instruction | Value] = [*module.main.walk(), *module.main.values(), *module.results]
+            for thing in things:
                 thing.name = self.stretcher.written(thing).name
         return self.planned
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from spmdsim.ir import Instruction, Value
 from spmdsim.layers.chains import Link
 from spmdsim.layers.recognition import SHARED
-from spmdsim.layers.shortening import Place, Shortened, Unsteady, links_to
+from spmdsim.layers.shortening import Place, Shortened, Unsteady
 
 
 class _Outside(NamedTuple):
@@ -55,7 +55,7 @@ class References:
         for thing in self._numbers:
             place = self._places.get(thing)
             is_linked = place and SHARED not in (place.layer, self._layer)
-            links = links_to(self._short, self._layer, place) if place and is_linked else []
+            links = self._short.links_to(self._layer, place) if place and is_linked else []
             if place and place.layer in self._short.steady and not links:
                 raise Unsteady
             found.append(_Outside(thing, place, links))

@@ -1,13 +1,13 @@
 """The same program with most of its like layers taken out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from spmdsim.ir import Instruction, Module, Region, Value, inputs_of
+from spmdsim.ir import Instruction, Module, Region, Revision, Value, inputs_of
 from spmdsim.ir.instruction import clone_instruction, clone_values
 from spmdsim.ir.module import Buffers
 from spmdsim.layers.chains import Chains, Link
+from spmdsim.layers.contents import things_of
 from spmdsim.layers.recognition import SHARED
 
 TAG_END = "\0"
@@ -38,9 +38,29 @@ class Shortened:
     model: int
     """The steady layer that stands for those that were taken out."""
     places: dict[object, Place]
+    things: dict[int, list[Any]]
+    """Of each kept layer, and of what is shared, by slot."""
+    _links: dict[tuple[int, int, int], list[Link]] = field(default_factory=dict)
+
+    def revised(self, whole: Revision) -> Revision:
+        shardings = {
+            things[slot]: sharding
+            for layer, things in self.things.items()
+            for slot, sharding in self.chains.by_slot(layer, whole.shardings).items()
+        }
+        return Revision(self.module, shardings)
+
+    def links_to(self, layer: int, place: Place) -> list[Link]:
+        """The links by which a kept layer reaches a thing in another."""
+        chains, run = self.chains, int(self.chains.layers.run[place.node])
+        if (key := (layer, place.layer, run)) not in self._links:
+            followed = ((link, chains.follow(layer, link, self.kept)) for link in chains.neighbours[layer])
+            links = [link for link, other in followed if other and other.layer == place.layer]
+            self._links[key] = [link for link in links if link.run == run] or links
+        return self._links[key]
 
 
-def shorten(module: Module, chains: Chains, ends: set[int]) -> Shortened:
+def shorten(module: Module, chains: Chains, ends: frozenset[int]) -> Shortened:
     """Keeps the `ends`, their neighbours, and one more layer, which then has no end for a neighbour."""
     sequence = chains.layers.sequence
     around = chains.around(ends)
@@ -80,35 +100,16 @@ def shorten(module: Module, chains: Chains, ends: set[int]) -> Shortened:
         raise Unsteady  # XLA folds such a value, a layer's number say, and may do otherwise in any layer
 
     places: dict[object, Place] = {}
+    things: dict[int, list[Any]] = {}
     for own in (*kept, SHARED):
         numbers = chains.nodes[own].tolist()
+        things[own] = things_of([nodes[number] for number in numbers])
         homes = {thing: number for number in numbers for thing in things_of([nodes[number]])}
-        for slot, thing in enumerate(things_of([nodes[number] for number in numbers])):
+        for slot, thing in enumerate(things[own]):
             thing.name = f"{len(places)}{TAG_END}"
             places[thing] = places[thing.name] = Place(own, slot, homes[thing])
     short = replace(module, main=main, results=results, notes=list(module.notes), buffers=Buffers())
-    return Shortened(short, chains, kept, kept - ends, model, places)
-
-
-def things_of(nodes: Sequence[Value | Instruction]) -> list[Instruction | Value]:
-    """The top-level ops, the ops nested in those, and then the values."""
-    ops = [node for node in nodes if type(node) is Instruction]
-    regions = [region for op in ops for region in op.regions]
-    return [
-        *ops,
-        *[inner for region in regions for inner in region.walk()],
-        *[node for node in nodes if type(node) is Value],
-        *[value for op in ops for value in op.results],
-        *[value for region in regions for value in region.values()],
-    ]
-
-
-def links_to(short: Shortened, layer: int, place: Place) -> list[Link]:
-    """The links by which a kept layer reaches a thing in another."""
-    chains = short.chains
-    followed = ((link, chains.follow(layer, link, short.kept)) for link in chains.neighbours[layer])
-    links = [link for link, other in followed if other and other.layer == place.layer]
-    return [link for link in links if link.run == chains.layers.run[place.node]] or links
+    return Shortened(short, chains, kept, kept - ends, model, places, things)
 
 
 def _depend_on_arguments(main: Region, values: list[Value]) -> bool:

@@ -1,6 +1,7 @@
 """Write out, for every layer, what was made of the short program's."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any, TypeVar
@@ -11,9 +12,8 @@ from spmdsim.ir import Instruction, Module, Region, Value
 from spmdsim.ir.instruction import NOWHERE
 from spmdsim.layers.recognition import SHARED
 from spmdsim.layers.references import References
-from spmdsim.layers.shortening import TAG_END, Place, Shortened, Unsteady, things_of
+from spmdsim.layers.shortening import TAG_END, Place, Shortened, Unsteady
 from spmdsim.layers.templates import Template, Things
-from spmdsim.propagation.call_sites import locations_inside
 from spmdsim.support.lazy import LazyMapping
 
 K = TypeVar("K")
@@ -27,7 +27,9 @@ class Stretcher:
     """Raises `Unsteady` as soon as two steady layers differ in anything."""
 
     def __init__(self, short: Shortened) -> None:
-        self._short, self._nodes = short, short.chains.nodes
+        self.places = dict(short.places)
+        """It gains what was made of the short program."""
+        self._short, self._nodes = replace(short, places=self.places), short.chains.nodes
         self._layers = [*range(short.chains.layers.total), SHARED]
         self._stands_for: dict[int, list[int]] = {layer: [] for layer in (*short.kept, SHARED)}
         for layer in self._layers:
@@ -35,10 +37,9 @@ class Stretcher:
         self._ranks = {
             node: rank for own in self._stands_for for rank, node in enumerate(self._nodes[own].tolist())
         }
-        nodes = short.chains.layers.sequence.nodes
-        self._things: list[list[Any]] = [things_of([nodes[n] for n in own.tolist()]) for own in self._nodes]
-        self._names = [[thing.name for thing in own] for own in self._things]
-        self._locations = [_locations([nodes[n] for n in own.tolist()]) for own in self._nodes]
+        contents = short.chains.contents
+        self._things = [list(own.things) for own in contents]
+        self._names, self._locations = [own.names for own in contents], [own.locations for own in contents]
         self._tags: dict[Instruction | None, str] = {}
         """For each op that was made, the op of the source that has its location."""
 
@@ -202,10 +203,3 @@ class Stretcher:
         nodes = np.concatenate([self._nodes[layer][ranks[self._model(layer)]] for layer in self._layers])
         found = list(chain.from_iterable(map(of_layer, self._layers)))
         return [*map(found.__getitem__, np.argsort(nodes, kind="stable").tolist())]
-
-
-def _locations(nodes: list[Value | Instruction]) -> list[Any]:
-    """Those of the ops among `things_of(nodes)`, once calls are inlined."""
-    ops = [node for node in nodes if type(node) is Instruction]
-    inside = [own for op in ops if op.regions for own in locations_inside(op, op.location, as_compiled=True)]
-    return [op.location for op in ops] + inside

@@ -26,7 +26,7 @@ def prepare_logs(propagation: TracedPropagation) -> None:
     module = propagation.module
     sites = list(_sites(module.main, (), ""))
     configs = [read_config(site.call) for site in sites]
-    _require_unique_ids(list(_sites(propagation.source.main, (), "")))
+    _require_unique_ids(list(_sites(propagation.revision.base.main, (), "")))
     _shard_what_only_logs_use(propagation, [value for site in sites for value in site.call.operands])
     calls = [site.call for site in sites]
     module.notes += dict.fromkeys(filter(None, [*map(difference_from_xla, calls), shared_default_id(calls)]))

@@ -30,7 +30,7 @@ def apply_constraints(module: Module, dead: Set[object]) -> Settled:
     return _Constraints(module, dead).run()
 
 
-def _demand(use: Use) -> Sharding | None:
+def demand(use: Use) -> Sharding | None:
     """The sharding that a constraint or a manual region asks of its operand."""
     op = use.op
     if op and op.op == "manual":
@@ -55,7 +55,7 @@ class _Constraints:
             if op.op == "sharding_constraint" and op.result.sharding:
                 self.move_uses_after_chain(op)
             for slot in range(len(op.operands)) if op.op in ("sharding_constraint", "manual") else ():
-                self.copy_onto_input(op, slot, _demand(Use(op, slot)))
+                self.copy_onto_input(op, slot, demand(Use(op, slot)))
         self.settle_groups([op for op in self.ops if op.op == "sharding_group"])
         return self.settled
 
@@ -67,7 +67,7 @@ class _Constraints:
         return self.owners.get(value, value)
 
     def is_constrained(self, value: Value, besides: Instruction | None = None) -> bool:
-        return any(_demand(use) and use.op is not besides for use in self.uses(value))
+        return any(demand(use) and use.op is not besides for use in self.uses(value))
 
     def move_uses_after_chain(self, head: Instruction) -> None:
         source, tail = head.operands[0], head
@@ -93,7 +93,7 @@ class _Constraints:
         value = op.operands[slot]
         if self.owner(value).sharding or not sharding or not sharding.is_closed:
             return
-        if any(_demand(use) not in (None, sharding) for use in self.uses(value)):
+        if any(demand(use) not in (None, sharding) for use in self.uses(value)):
             return
         if value in self.owners:
             # An edge's targets share a sharding, and the constraint speaks of this one alone.

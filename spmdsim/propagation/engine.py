@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from spmdsim.propagation.network import Network, Node, Slot
 from spmdsim.propagation.rule import Direction, Kind, Rule
-from spmdsim.propagation.step import Outcome, step
+from spmdsim.propagation.step import Offer, Outcome, step
 from spmdsim.sharding import Dim, Sharding
 
 TIERS = (
@@ -26,6 +26,14 @@ class Event(NamedTuple):
     tier: int
     before: tuple[Sharding | None, ...]
     outcome: Outcome
+    only_follows: bool = False
+
+    @property
+    def refused(self) -> tuple[Offer, ...]:
+        """Only a trace asks, so the step is taken again."""
+        rule = self.node.rule
+        assert rule is not None
+        return _refused(rule, None if self.only_follows else self.tier, self.before)
 
 
 def directions(rule: Rule, tier: int) -> list[Direction]:
@@ -41,6 +49,13 @@ def directions(rule: Rule, tier: int) -> list[Direction]:
 def _outcome(rule: Rule, tier: int, before: tuple[Sharding | None, ...]) -> Outcome:
     outcome = step(rule, directions(rule, tier), before)
     return outcome._replace(changes=tuple((index, _interned(new)) for index, new in outcome.changes))
+
+
+@lru_cache(maxsize=2**12)
+def _refused(rule: Rule, tier: int | None, before: tuple[Sharding | None, ...]) -> tuple[Offer, ...]:
+    """With no tier, for an op that only follows its operands."""
+    ways = [Direction.FORWARD] * len(rule.sizes) if tier is None else directions(rule, tier)
+    return step(rule, ways, before, explains=True).refused
 
 
 @lru_cache(maxsize=2**14)
@@ -83,9 +98,8 @@ class Engine:
                 before = tuple([slot.sharding for slot in node.slots])
                 outcome = forward(rule, before)
                 if changes := tuple(change for change in outcome.changes if change[0] >= rule.operand_count):
-                    self._record(
-                        Event(node, priority, len(TIERS) - 1, before, outcome._replace(changes=changes))
-                    )
+                    outcome = outcome._replace(changes=changes)
+                    self._record(Event(node, priority, len(TIERS) - 1, before, outcome, only_follows=True))
 
     def _sync_results(self, priority: int, tier: int) -> None:
         for node in self.network.result_nodes:
@@ -98,7 +112,7 @@ class Engine:
         for node in stack:
             node.pending = True
         counts = self.network.use_counts
-        first = priority == tier == 0 and self.network.has_dead_code
+        first = priority == tier == 0 and not self.network.as_compiled
         while stack:
             node = stack.pop()
             if first and node.op and not any([counts[v] for v in node.op.results]) and node.is_removable:

@@ -1,16 +1,18 @@
 """Propagation from end to end: prepare a copy of the module, run the engine, and close the result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
+from typing import NamedTuple
 
-from spmdsim.ir import Module, Value
+from spmdsim.ir import Instruction, Module, Revision, Value
 from spmdsim.propagation import rewrites
 from spmdsim.propagation.call_sites import place_in_calls
 from spmdsim.propagation.constants import split_constants
-from spmdsim.propagation.constraints import apply_constraints
+from spmdsim.propagation.constraints import Settled, apply_constraints
 from spmdsim.propagation.engine import Engine
+from spmdsim.propagation.linking import NetworkBuilder
 from spmdsim.propagation.network import Network
 from spmdsim.propagation.projection import dividing_prefix
 from spmdsim.propagation.record import TracedPropagation, changes_of, owners_of
@@ -22,6 +24,23 @@ Observer = Callable[[str, Module], None]
 """Called with the name of each pass, and the module as that pass left it."""
 
 
+class Linked(NamedTuple):
+    """A copy of a module, with all done to it that comes before the engine."""
+
+    revision: Revision
+    module: Module
+    counterparts: Mapping[Value, Value]
+    """By the values of the revision's base."""
+    opened: Mapping[Value, Instruction]
+    """The results of the constraints that were added for a loop, each with that loop."""
+    settled: Settled
+    network: Network
+
+
+def _unobserved(name: str, module: Module) -> None:
+    pass
+
+
 @building_a_graph()
 def propagate_module(source: Module, as_compiled: bool, observe: Observer | None = None) -> TracedPropagation:
     """Leaves `source` unchanged.
@@ -29,10 +48,15 @@ def propagate_module(source: Module, as_compiled: bool, observe: Observer | None
     Shardy's pass, run alone, has no rules for CHLO ops and evens out even the boundary shardings that the
     user closed. `as_compiled` follows XLA, which `rewrites` the module first and pads uneven boundaries.
     """
-    source.require_global("propagate its shardings")
-    notify = observe or (lambda name, module: None)
+    notify = observe or _unobserved
+    return propagate_linked(link(Revision(source), as_compiled, notify), notify)
+
+
+def link(revision: Revision, as_compiled: bool, notify: Observer = _unobserved) -> Linked:
+    """`revising.py` must know each way in which these passes depend on an annotation."""
+    revision.base.require_global("propagate its shardings")
     counterparts: dict[Value, Value] = {}
-    module = source.clone(counterparts)
+    module = revision.clone(counterparts)
     place_in_calls(module.main, as_compiled)
     folded = rewrites.simplify(module.main) if as_compiled else set()
     ranks = rewrites.hlo_ranks(module.main) if as_compiled else {}
@@ -46,15 +70,21 @@ def propagate_module(source: Module, as_compiled: bool, observe: Observer | None
     order = rewrites.HloOrder(module, ranks) if as_compiled else None
     dead = order.dead if order else set()
     settled = apply_constraints(module, dead)
-    network = Network(module, settled.groups, as_compiled, dead)
+    builder = NetworkBuilder(module, settled.groups, as_compiled, dead)
     if order:
         order.restore(settled.was_edited)
-        network.add_dead(module.main)
+        builder.add_dead(module.main)
     notify("apply constraints", module)
+    return Linked(revision, module, counterparts, opened, settled, builder.network)
+
+
+def propagate_linked(linked: Linked, notify: Observer = _unobserved) -> TracedPropagation:
+    """In place."""
+    revision, module, counterparts, opened, settled, network = linked
     in_shardings = {op: op.attrs["in_shardings"] for op in network.manual_entries}
     engine = Engine(network)
     events = engine.run()
-    engine.follow([node for node in network.nodes if node.op in dead])
+    engine.follow([node for node in network.nodes if node.op in network.dead])
     for value, slot in network.slots.items():
         value.sharding = slot.sharding
     for op, slots in network.manual_entries.items():
@@ -63,10 +93,10 @@ def propagate_module(source: Module, as_compiled: bool, observe: Observer | None
         assert value.producer is not None
         value.producer.op, network.producers[value].op = "reshape", loop
     notify("propagate", module)
-    _close(module, as_compiled)
+    _close(module, network.as_compiled)
     notify("export", module)
     return TracedPropagation(
-        source,
+        revision,
         module,
         counterparts,
         settled.copied,
@@ -76,7 +106,6 @@ def propagate_module(source: Module, as_compiled: bool, observe: Observer | None
         LazyMapping(lambda: changes_of(events)),
         network,
         events,
-        dead,
     )
 
 

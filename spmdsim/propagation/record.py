@@ -1,10 +1,11 @@
 """What a propagation leaves behind: its result, and how each value came by its sharding."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from spmdsim.ir import Instruction, Module, Value
+from spmdsim.ir import Instruction, Module, Revision, Value
 from spmdsim.propagation.engine import Event
 from spmdsim.propagation.network import Network
 from spmdsim.propagation.step import Offer
@@ -27,10 +28,10 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Propagation:
-    source: Module
+    revision: Revision
     module: Module
-    counterparts: Mapping[Value, Value]
-    """For each value of `source`, its copy. That of a constant or a region's parameter may be gone."""
+    base_counterparts: Mapping[Value, Value]
+    """As `counterparts`, by the values of the revision's base."""
     copied: Mapping[Value, Instruction]
     """The values that took on the sharding of a closed constraint, and that constraint."""
     adopted: Mapping[Value, Value]
@@ -42,6 +43,15 @@ class Propagation:
     changes: Mapping[Value, Sequence[Change]]
     """For each value that has a sharding of its own, the steps that changed it or one of its group."""
 
+    @property
+    def source(self) -> Module:
+        return self.revision.module
+
+    @cached_property
+    def counterparts(self) -> Mapping[Value, Value]:
+        """For each value of `source`, its copy. That of a constant or a region's parameter may be gone."""
+        return self.revision.rekeyed(self.base_counterparts)
+
 
 @dataclass(frozen=True)
 class TracedPropagation(Propagation):
@@ -49,8 +59,6 @@ class TracedPropagation(Propagation):
 
     network: Network
     events: list[Event]
-    dead: Set[object]
-    """The ops that XLA removes before propagation, and their regions. They only follow their operands."""
 
 
 def owners_of(network: Network) -> dict[Value, Value]:
@@ -59,7 +67,7 @@ def owners_of(network: Network) -> dict[Value, Value]:
 
 def changes_of(events: Sequence[Event]) -> dict[Value, Sequence[Change]]:
     found: dict[Value, list[Change]] = {}
-    for step, (node, priority, tier, before, outcome) in enumerate(events):
+    for step, (node, priority, tier, before, outcome, _) in enumerate(events):
         tensors = tuple([slot.values[0] for slot in node.slots])
         for index, _ in outcome.changes:
             change = Change(node.op, tensors, index, before[index], outcome.accepted, (priority, tier), step)

@@ -44,17 +44,22 @@ class Outcome(NamedTuple):
     changes: tuple[tuple[int, Sharding], ...] = ()
     accepted: tuple[Offer, ...] = ()
     refused: tuple[Offer, ...] = ()
+    """Only if the step was asked to explain itself."""
 
 
-def step(rule: Rule, directions: Sequence[Direction], shardings: Sequence[Sharding | None]) -> Outcome:
+def step(
+    rule: Rule, directions: Sequence[Direction], shardings: Sequence[Sharding | None], explains: bool = False
+) -> Outcome:
     """`directions` has one entry per factor, and `shardings` one per tensor."""
     meshes = {sharding.mesh for sharding in shardings if sharding and not sharding.mesh.is_placeholder}
     if len(meshes) != 1 or not any(directions):
         return Outcome()
     mesh = meshes.pop()
-    return (
-        Outcome() if mesh.device is not None else _FactorPropagation(rule, mesh, directions, shardings).run()
-    )
+    if mesh.device is not None:
+        return Outcome()
+    propagation = _FactorPropagation(rule, mesh, directions, shardings)
+    outcome = propagation.run()
+    return outcome._replace(refused=tuple(propagation.refusals())) if explains else outcome
 
 
 class _FactorPropagation:
@@ -92,7 +97,7 @@ class _FactorPropagation:
                 changes.append((index, rebuilt))
         changed = dict(changes)
         accepted = tuple(offer for offer in self.accepted if self.holds(offer, changed.get(offer.target)))
-        return Outcome(tuple(changes), accepted, tuple(self.refusals()))
+        return Outcome(tuple(changes), accepted)
 
     def holds(self, offer: Offer, rebuilt: Sharding | None) -> bool:
         """A factor's axes fall off their dim if a factor before it is not split all the way."""

@@ -47,18 +47,20 @@ class Edit(NamedTuple):
     def setting(self, shardings: Mapping[Annotation, Sharding | None]) -> "Edit":
         return self._replace(shardings={**self.shardings, **shardings})
 
+    def by_value(self) -> dict[Value, Sharding | None]:
+        listed = self.shardings.items()
+        return {value: new for own, new in listed for value in own.values if value not in own.pinned}
+
 
 def edited(source: Module, edit: Edit) -> tuple[Module, dict[Value, Value]]:
     """A copy of the program, and each value's copy."""
     copies: dict[Value, Value] = {}
     module, removed = source.clone(copies), set[Instruction]()
-    for annotation, sharding in edit.shardings.items():
-        for value in annotation.values:
-            if value not in annotation.pinned:
-                copy = copies[value]
-                copy.sharding, copy.declared = sharding, None
-                if sharding is None and copy.producer and copy.producer.traits.annotation:
-                    removed.add(copy.producer)
+    for value, sharding in edit.by_value().items():
+        copy = copies[value]
+        copy.sharding, copy.declared = sharding, None
+        if sharding is None and copy.producer and copy.producer.traits.annotation:
+            removed.add(copy.producer)
     if removed:
         sources: dict[Value, Value] = {}
         for op in filter(removed.__contains__, module.main.walk()):

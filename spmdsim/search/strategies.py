@@ -7,7 +7,7 @@ import numpy as np
 
 from spmdsim.ir import Instruction, Module, Value
 from spmdsim.search.prices import Numbers, Prices
-from spmdsim.spmd.builder import Builder, Sharded
+from spmdsim.spmd.builder import Builder, Precedents, Sharded
 from spmdsim.spmd.factors import Factor, factors_of
 from spmdsim.spmd.halo import halo_width
 from spmdsim.spmd.layout import GridAxes, Layout
@@ -63,7 +63,7 @@ class _Listener(Builder):
 
 class Catalogue:
     def __init__(self, module: Module, prices: Prices) -> None:
-        self._listener, self._prices = _Listener(module), prices
+        self._listener, self._prices = _Listener(module, Precedents()), prices
         self._known: dict[Hashable, Strategies] = {}
 
     def of(self, op: Instruction) -> Strategies:

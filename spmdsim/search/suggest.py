@@ -8,9 +8,7 @@ from typing import NamedTuple
 from spmdsim.analysis.costs.hardware import load_hardware
 from spmdsim.analysis.costs.summary import Costs, Totals
 from spmdsim.analysis.naming import Names, pattern
-from spmdsim.api.overrides import WhatIf, apply_overrides, targets
-from spmdsim.api.plan import partition
-from spmdsim.api.program import Program
+from spmdsim.api.overrides import WhatIf, targets
 from spmdsim.ir import Value
 from spmdsim.search.annotations import Annotation, Edit, find_annotations
 from spmdsim.search.prices import Cost
@@ -105,7 +103,7 @@ class _Suggester:
 
     def steps(self) -> Iterator[Suggestion]:
         """Each is planned from its flags, as users pass them. Edits that save nothing alone go together."""
-        program, before = Program(self._source, self._source), self._costs.totals
+        before = self._costs.totals
         made: Change = {}
         waiting: Change = {}
         sources: dict[str, tuple[str, ...]] = {}
@@ -119,8 +117,8 @@ class _Suggester:
             if count < len(self._edit.shardings) and self._budget.left() <= 0:
                 self.is_in_steps = False
                 continue
-            changed = apply_overrides(program, WhatIf(list((made | waiting).items())))
-            totals = Costs(partition(changed).partitioned, self._costs.hardware).totals
+            changed = self.trials.what_ifs.plan(WhatIf(list((made | waiting).items())))
+            totals = Costs(changed.partitioned, self._costs.hardware).totals
             if totals.traffic_bytes < before.traffic_bytes and self._is_allowed(totals):
                 lines = {name: sources[name] for name in waiting if sources.get(name)}
                 yield Suggestion(waiting, totals, before.traffic_bytes - totals.traffic_bytes, lines)

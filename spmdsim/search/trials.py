@@ -8,9 +8,9 @@ from itertools import product
 
 from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.summary import Costs
-from spmdsim.api.plan import Plan, partition
+from spmdsim.api.plan import Plan, WhatIfs, partition
 from spmdsim.api.program import Program
-from spmdsim.ir import Module, Value
+from spmdsim.ir import Module, Revision, Value
 from spmdsim.search.annotations import Annotation, Edit, edited
 from spmdsim.sharding import Sharding
 
@@ -52,6 +52,7 @@ class Trial:
 class Trials:
     def __init__(self, source: Module, hardware: Hardware | None) -> None:
         self.source, self._hardware = source, hardware
+        self.what_ifs = WhatIfs(Program(source, source))
         self._tried: set[Hashable] = set()
         self.allowance = _OPS_TO_TRY // (sum(1 for _ in source.main.walk()) + _OPS_PER_PLAN)
         """How many plans are worth spending on single choices."""
@@ -65,8 +66,13 @@ class Trials:
 
     def plan(self, edit: Edit) -> Trial:
         self._tried.add(_key(edit))
-        module, copies = edited(self.source, edit)
-        plan = partition(Program(module, module))
+        if edit.constraints or None in edit.shardings.values():  # which add or remove ops
+            module, made = edited(self.source, edit)
+            return self._trial(edit, partition(Program(module, module)), made)
+        revision = Revision(self.source, {value: new for value, new in edit.by_value().items() if new})
+        return self._trial(edit, self.what_ifs.plan_revision(revision), revision.copies)
+
+    def _trial(self, edit: Edit, plan: Plan, copies: Mapping[Value, Value]) -> Trial:
         return Trial(edit, plan, copies, Costs(plan.partitioned, self._hardware))
 
     def every_choice(self, edit: Edit, options: Mapping[Annotation, Sequence[Sharding]]) -> Iterable[Edit]:

@@ -60,11 +60,19 @@ class Reshard(NamedTuple):
     cause: Cause
 
 
+@dataclass(frozen=True, eq=False)
+class Precedents:
+    """Choices that follow from an op's signature, and so hold for any annotations."""
+
+    rules: RuleCache = field(default_factory=lambda: RuleCache(rule_for))
+    strategies: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+
+
 _WRITTEN = Cause("written")
 
 
 class Builder(Emitter):
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, precedents: Precedents) -> None:
         super().__init__()
         self.module = module
         self.layouts = Layouts(module)
@@ -74,9 +82,8 @@ class Builder(Emitter):
         self.avoided_sums: dict[Instruction, Groups] = {}
         self.fallbacks: dict[Instruction, str] = {}
         self.notes: list[str] = []
-        self.strategies: dict[tuple[Any, ...], Any] = {}
+        self.rules, self.strategies = precedents.rules, precedents.strategies
         self.only_shifted: dict[tuple[Value, int], bool] = {}
-        self.rules = RuleCache(rule_for)
         self.liveness = Liveness(module)
         self._has_manual_regions = any(op.op in ("manual", "to_local") for op in module.main.walk())
         self._cause = _WRITTEN

@@ -2,13 +2,13 @@
 
 from spmdsim.ir import Instruction, Module, Value
 from spmdsim.ir.edit import remove_dead
-from spmdsim.spmd.builder import Builder, Cause
+from spmdsim.spmd.builder import Builder, Cause, Precedents
 from spmdsim.spmd.program import DeviceProgram
 from spmdsim.spmd.shared_halos import share_halos
 
 
-def partition_module(source: Module) -> DeviceProgram:
-    b = Builder(source)
+def partition_module(source: Module, precedents: Precedents | None = None) -> DeviceProgram:
+    b = Builder(source, precedents or Precedents())
     inputs = [b.target(value) for value in source.main.params]
     outputs = [b.target(value) for value in source.results]
     tensors = b.inline(source.main, [b.parameter(*pair) for pair in zip(source.main.params, inputs)])

@@ -70,7 +70,7 @@ def _differences(ours: TracedPropagation, dump: str) -> Iterator[Difference | No
         first = copies[0]
         key = scope, tuple(value.shape for value in first.results)
         for index, leaf in enumerate(ops.get(key, ())):
-            values = [op.results[index] for op in copies if op not in ours.dead]
+            values = [op.results[index] for op in copies if op not in ours.network.dead]
             if values and values[0].shape and values[0].type.size and values[0] not in constants:
                 verdict = _verdict(values, leaf, module.mesh)
                 later = reshards[key] if first.op in _RESHARDED else ()

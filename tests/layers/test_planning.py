@@ -13,7 +13,8 @@ from workloads import models
 import spmdsim
 from spmdsim.analysis.costs.hardware import load_hardware
 from spmdsim.analysis.costs.summary import Costs
-from spmdsim.api.plan import plan_every_op
+from spmdsim.api.planner import plan_every_op
+from spmdsim.ir import Revision
 from spmdsim.layers import planning
 from spmdsim.report.plan_json import plan_json
 
@@ -23,16 +24,16 @@ def by_layer(module):
     sizes = []
 
     def plan(short):
-        sizes.append(len(short.main.instructions))
+        sizes.append(len(short.base.main.instructions))
         return plan_every_op(short)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planning, "MOST_KEPT", 1)
-        return planning.plan_by_layer(module, plan), sizes
+        return planning.LayerPlanner(module, plan).plan(Revision(module)), sizes
 
 
 def assert_exact(program, module):
-    found, expected = described(program), described(plan_every_op(module))
+    found, expected = described(program), described(plan_every_op(Revision(module)))
     assert [name for name in expected if found[name] != expected[name]] == []
 
 
@@ -63,7 +64,7 @@ def test_a_train_step_is_planned_from_five_layers_and_reported_alike():
     assert sizes == [len(modules[0].main.instructions)]
     assert_exact(program, modules[1])
     chip = load_hardware("h100")
-    assert plan_json(Costs(program, chip)) == plan_json(Costs(plan_every_op(modules[1]), chip))
+    assert plan_json(Costs(program, chip)) == plan_json(Costs(plan_every_op(Revision(modules[1])), chip))
 
 
 def test_layers_that_take_turns_are_one_pattern():

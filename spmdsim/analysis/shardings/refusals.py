@@ -76,7 +76,7 @@ def losses(node: Node, shardings: Sequence[Sharding | None], refused: Sequence[O
 def _refused(rule: Rule, shardings: Shardings) -> tuple[Offer, ...]:
     if len({sharding.mesh for sharding in shardings if sharding and not sharding.mesh.is_placeholder}) > 1:
         return tuple(_across_meshes(rule, shardings))
-    outcome = step(rule, [Direction.BOTH] * len(rule.sizes), shardings)
+    outcome = step(rule, [Direction.BOTH] * len(rule.sizes), shardings, explains=True)
     withheld = Reason.LATE if rule.only is None else Reason.BARRIER
     return (*outcome.refused, *(offer._replace(reason=withheld) for offer in outcome.accepted))
 

@@ -85,7 +85,7 @@ def _step(number: int, event: Event) -> TraceStep:
         if slot.base and slot.translate:  # the step saw the value from across a manual boundary
             before, sharding = before and slot.translate(before), slot.translate(sharding)
         changes[slot] = Change(slot.values[0], before, sharding, gains)
-    refused = losses(node, after, outcome.refused)
+    refused = losses(node, after, event.refused)
     return TraceStep(
         number, event.priority, event.tier + 1, node.op, node.rule, direction, list(changes.values()), refused
     )

@@ -9,7 +9,7 @@
 No value of the user's is lost. An op that XLA bypasses leaves an alias with its name and location.
 """
 
-from spmdsim.propagation.rewrites.control_flow import inline_calls, open_loop_captures
+from spmdsim.propagation.rewrites.control_flow import inline_calls, loop_opening, open_loop_captures
 from spmdsim.propagation.rewrites.lowering import expands_scalar, extra_uses, hlo_rule
 from spmdsim.propagation.rewrites.order import HloOrder, hlo_ranks
 from spmdsim.propagation.rewrites.rewriter import is_alias
@@ -23,6 +23,7 @@ __all__ = [
     "hlo_rule",
     "inline_calls",
     "is_alias",
+    "loop_opening",
     "open_loop_captures",
     "simplify",
 ]

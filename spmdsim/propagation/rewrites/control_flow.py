@@ -97,20 +97,25 @@ def open_loop_captures(region: Region) -> dict[Value, Instruction]:
             opened |= open_loop_captures(inner)
         entering = {}
         for value in dict.fromkeys(inputs_of(op)[len(op.operands) :]) if op.op == "while" else ():
-            sharding = value.sharding
-            if sharding and sharding.dims and not sharding.unreduced and not sharding.manual:
-                free = Sharding.whole(sharding.mesh, value.type.rank, open=True)
-                if free != sharding:
-                    entering[value] = result = Value(value.type, value.name, free)
-                    opened[result] = op
-                    constraint = Instruction("sharding_constraint", [value], [result], location=op.location)
-                    constraint.name = op.name
-                    instructions.append(constraint)
+            if free := loop_opening(value.sharding):
+                entering[value] = result = Value(value.type, value.name, free)
+                opened[result] = op
+                instructions.append(
+                    Instruction("sharding_constraint", [value], [result], name=op.name, location=op.location)
+                )
         for inner in op.regions if entering else ():
             replace_uses(inner, entering)
         instructions.append(op)
     region.instructions = instructions
     return opened
+
+
+def loop_opening(sharding: Sharding | None) -> Sharding | None:
+    """The constraint that a value with this annotation gets where a loop captures it, if any."""
+    if not sharding or not sharding.dims or sharding.unreduced or sharding.manual:
+        return None
+    free = Sharding.whole(sharding.mesh, len(sharding.dims), open=True)
+    return None if free == sharding else free
 
 
 def is_inlineable(call: Instruction) -> bool:

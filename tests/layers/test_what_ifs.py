@@ -1,0 +1,128 @@
+"""Planning again with other annotations gives exactly what planning the edited program afresh gives."""
+
+import random
+import re
+from collections import Counter
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from layers.layered_programs import described, layered_program
+from propagation.random_lowerings import random_lowering
+from propagation.random_programs import random_program
+from workloads import models
+
+import spmdsim
+from spmdsim.api.overrides import WhatIf, apply_overrides
+from spmdsim.api.plan import WhatIfs
+from spmdsim.api.planner import Planner, plan_every_op
+from spmdsim.ir import Revision
+from spmdsim.layers import planning
+from spmdsim.propagation import pipeline
+from spmdsim.sharding import Dim, Sharding
+from spmdsim.sharding.specs import read_spec
+from spmdsim.source.lookup import tensor_values
+
+seeds = st.integers(0, 2**32)
+
+
+def random_sharding(rng, mesh, rank):
+    dims = [[] for _ in range(rank)]
+    for axis in rng.sample(mesh.axes, len(mesh.axes)) if rank else ():
+        if rng.random() < 0.6:
+            rng.choice(dims).append(axis)
+    return Sharding(mesh, tuple(Dim(tuple(axes), rng.random() < 0.1) for axes in dims))
+
+
+def random_revision(rng, module):
+    """Of arguments, results, constraints or any values, alone or with their likes in other layers."""
+    manual = [op for op in module.main.walk() if op.op == "manual"]
+    fixed = {value for op in manual for value in (*op.results, *op.regions[0].values())}
+    values = [value for value in tensor_values(module) if value not in fixed]
+    constraints = [value for value in values if value.producer and value.producer.op == "sharding_constraint"]
+
+    def family(value):
+        return (
+            (value.type, value.producer.op, value.producer.location)
+            if value.producer
+            else (
+                value.type,
+                re.sub(r"\d+", "", value.name, count=1),
+            )
+        )
+
+    shardings = {}
+    for _ in range(rng.randint(1, 2)):
+        pool = rng.choice([module.main.params, module.results, constraints, constraints, values]) or values
+        chosen = rng.choice(pool)
+        likes = [own for own in pool if family(own) == family(chosen)] if rng.random() < 0.6 else [chosen]
+        shardings |= dict.fromkeys(likes, random_sharding(rng, module.mesh, chosen.type.rank))
+    return Revision(module, shardings)
+
+
+def outcome(plan, revision):
+    try:
+        return described(plan(revision))
+    except spmdsim.SpmdsimError as error:
+        return {"error": str(error)}
+
+
+def assert_replanned_exactly(rng, module, times):
+    planner = Planner(module)
+    for revision in [Revision(module), *(random_revision(rng, module) for _ in range(times))]:
+        found, expected = (
+            outcome(planner.plan, revision),
+            outcome(plan_every_op, Revision(revision.clone({}))),
+        )
+        assert [name for name in expected if found.get(name) != expected[name]] == []
+
+
+@settings(phases=[Phase.generate])
+@given(seeds)
+def test_any_module_is_replanned_exactly(seed):
+    rng = random.Random(seed)
+    for source in (random_program(rng), random_program(rng), random_lowering(rng)):
+        assert_replanned_exactly(rng, spmdsim.load(source).source, 6)
+
+
+@settings(phases=[Phase.generate], max_examples=settings().max_examples // 2)
+@given(seeds)
+def test_layers_are_replanned_exactly(seed):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "MOST_KEPT", 1)
+        assert_replanned_exactly(random.Random(seed), spmdsim.load(layered_program(seed)).source, 3)
+
+
+@pytest.fixture(scope="module")
+def gpt():
+    return spmdsim.load(models.gpt_step(20, (2, 4), 64, 8, 8))
+
+
+def setting(name, spec="P()"):
+    return WhatIf([(name, read_spec(spec))])
+
+
+@pytest.mark.parametrize(("layers", "links"), [("*", 0), ("9", 1)])
+def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(gpt, monkeypatch, layers, links):
+    """One layer that differs needs a longer short program, which then serves the next what-if."""
+    what_ifs, calls = WhatIfs(gpt), Counter()
+    first = what_ifs.plan(WhatIf())
+    before = described(first.partitioned)
+
+    def count(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: calls.update([name]) or function(*args))
+
+    count(planning, "find_layers")
+    count(pipeline, "split_constants")
+    count(gpt.source, "clone")
+    changes = [setting(f"state['params']['blocks'][{layers}]['up']", spec) for spec in ("P()", "P('model')")]
+    plans = [what_ifs.plan(change) for change in changes]
+    assert calls == Counter(split_constants=links)
+    monkeypatch.undo()
+
+    for plan, change in zip(plans, changes):
+        edited = apply_overrides(gpt, change)
+        assert str(plan.program) == str(edited) != str(gpt)
+        assert described(plan.partitioned) == described(plan_every_op(Revision(edited.source))) != before
+    assert described(first.partitioned) == before
