@@ -72,12 +72,12 @@ ROWS = [
 
 
 def what_if(program: Any, in_every_layer: bool = True) -> Any:
-    """A large argument from the middle of the model is replicated."""
+    """A large weight is replicated. Unless in every layer, then in one from the middle."""
     from spmdsim.api.overrides import WhatIf
     from spmdsim.sharding.specs import read_spec
 
-    params = program.source.main.params
-    name = max(params[len(params) // 2 : len(params) * 2 // 3], key=lambda param: param.type.size).name
+    weights = [own for own in program.source.main.params if re.match(r"\w+\['(params|model)'", own.name)]
+    name = max(weights[len(weights) // 2 :], key=lambda weight: weight.type.size).name
     pattern = re.sub(r"\[\d+\]", "[*]", name) if in_every_layer else name
     return WhatIf([(pattern, read_spec("P()"))])
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from spmdsim.ir.traits import NO_TRAITS, TRAITS, Traits
@@ -32,12 +31,12 @@ class Location(NamedTuple):
 class Attrs(dict[str, Any]):
     """An instruction's attributes. They are shared and used as cache keys, so never changed in place."""
 
-    def __hash__(self) -> int:  # type: ignore[override]
-        return self._hash
+    _hash: int | None = None
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash(frozenset(self.items()))
+    def __hash__(self) -> int:  # type: ignore[override]
+        if self._hash is None:
+            self._hash = hash(frozenset(self.items()))
+        return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Attrs, (dict(self),)
@@ -71,23 +70,38 @@ class Value:
         return f"%{self.name}: {self.type}"
 
 
-@dataclass(eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, repr=False, init=False)
 class Instruction:
     """`op` is StableHLO's name without its dialect. Tuples do not exist: an op has many results instead."""
 
     op: str
     operands: list[Value]
     results: list[Value]
-    attrs: Attrs = NO_ATTRS
-    regions: Sequence["Region"] = ()
-    name: str = ""
-    location: Location = NOWHERE
-    frontend: Attrs = NO_ATTRS
-    origin: "Instruction | None" = None
+    attrs: Attrs
+    regions: Sequence["Region"]
+    name: str
+    location: Location
+    frontend: Attrs
+    origin: "Instruction | None"
     """In a per-device program, the global instruction that this one is a part of."""
 
-    def __post_init__(self) -> None:
-        for result in self.results:
+    # Written out, since making instructions is much of a plan's time, and `__post_init__` is a second call.
+    def __init__(
+        self,
+        op: str,
+        operands: list[Value],
+        results: list[Value],
+        attrs: Attrs = NO_ATTRS,
+        regions: Sequence["Region"] = (),
+        name: str = "",
+        location: Location = NOWHERE,
+        frontend: Attrs = NO_ATTRS,
+        origin: "Instruction | None" = None,
+    ) -> None:
+        self.op, self.operands, self.results = op, operands, results
+        self.attrs, self.regions, self.frontend = attrs, regions, frontend
+        self.name, self.location, self.origin = name, location, origin
+        for result in results:
             result.producer = self
 
     @property
@@ -164,10 +178,10 @@ def inputs_of(instruction: Instruction) -> list[Value]:
 def clone_instruction(source: Instruction, mapping: dict[Value, Value]) -> Instruction:
     return Instruction(
         source.op,
-        [mapping.get(value, value) for value in source.operands],
+        [*map(mapping.get, source.operands, source.operands)],
         clone_values(source.results, mapping),
         source.attrs,
-        [region.clone(mapping) for region in source.regions] or (),
+        [region.clone(mapping) for region in source.regions] if source.regions else (),
         source.name,
         source.location,
         source.frontend,

@@ -50,7 +50,8 @@ def has_effect(instruction: Instruction) -> bool:
     """Whether the instruction matters even if nothing uses its results."""
     if instruction.traits.effect or instruction.attrs.get("has_side_effect"):
         return True
-    return any(has_effect(inner) for region in instruction.regions for inner in region.instructions)
+    regions = instruction.regions
+    return bool(regions) and any(has_effect(inner) for region in regions for inner in region.instructions)
 
 
 def is_observer(instruction: Instruction) -> bool:

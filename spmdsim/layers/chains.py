@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping, Set
 from functools import cached_property
+from itertools import compress, count
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -85,9 +86,7 @@ class Chains:
     def by_slot(self, layer: int, entries: Mapping[Value, T]) -> dict[int, T]:
         """The entries about a layer's values."""
         things = self.contents[layer].things
-        if entries.keys().isdisjoint(things):
-            return {}
-        return {slot: entries[thing] for slot, thing in enumerate(things) if thing in entries}
+        return {slot: entries[things[slot]] for slot in compress(count(), map(entries.__contains__, things))}
 
     def ends_with(self, shardings: Mapping[Value, Sharding]) -> frozenset[int]:
         """Once these values have other annotations, which may set further layers apart."""

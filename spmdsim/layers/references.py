@@ -1,6 +1,6 @@
 """How one layer refers to things, in a form that holds for any layer like it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,18 +18,17 @@ class _Outside(NamedTuple):
     """None if every layer refers to this very thing."""
 
 
-class References:
+class References(dict[Hashable, Any]):
     """Turns things into indices of a `table`: a layer's own by their slots, and others from the end."""
 
-    def __init__(self, short: Shortened, layer: int) -> None:
+    def __init__(self, short: Shortened, layer: int, slots: Mapping[Hashable, int]) -> None:
+        super().__init__(slots)
         self._short, self._layer, self._places = short, layer, short.places
-        self._numbers: dict[Hashable, int] = {}
+        self._others: list[Hashable] = []
 
-    def __call__(self, thing: Hashable) -> Any:
-        place = self._places.get(thing)
-        if place and place.layer == self._layer:
-            return place.slot
-        return ~self._numbers.setdefault(thing, len(self._numbers))
+    def __missing__(self, thing: Hashable) -> int:
+        self._others.append(thing)
+        return self.setdefault(thing, -len(self._others))
 
     def table(self, things: Sequence[list[Any]], layer: int) -> list[Any]:
         """What the indices mean in a layer of the whole program. `things` has a list for each layer."""
@@ -52,7 +51,7 @@ class References:
     @cached_property
     def _outside(self) -> list[_Outside]:
         found = []
-        for thing in self._numbers:
+        for thing in self._others:
             place = self._places.get(thing)
             is_linked = place and SHARED not in (place.layer, self._layer)
             links = self._short.links_to(self._layer, place) if place and is_linked else []
@@ -63,6 +62,8 @@ class References:
 
     def _reached(self, layer: int, links: list[Link]) -> int:
         neighbours = self._short.chains.neighbours[layer]
+        if len(links) == 1:
+            return neighbours[links[0]].layer
         first, *others = {neighbours[link].layer for link in links}
         if others:
             raise Unsteady

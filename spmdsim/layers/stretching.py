@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, count, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,6 +34,9 @@ class Stretcher:
         self._stands_for: dict[int, list[int]] = {layer: [] for layer in (*short.kept, SHARED)}
         for layer in self._layers:
             self._stands_for[self._model(layer)].append(layer)
+        self._slots: dict[int, dict[Any, int]] = {layer: {} for layer in self._stands_for}
+        for thing, (layer, slot, _) in self.places.items():
+            self._slots[layer][thing] = slot
         self._ranks = {
             node: rank for own in self._stands_for for rank, node in enumerate(self._nodes[own].tolist())
         }
@@ -97,7 +100,8 @@ class Stretcher:
         places, references = self._short.places, self._references()
         keys = self._listed([key for key in entries if key in places])
         templates = {
-            layer: [moved(entries[key], references[layer]) for key in own] for layer, own in keys.items()
+            layer: [moved(entries[key], references[layer].__getitem__) for key in own]
+            for layer, own in keys.items()
         }
         compared = {
             layer: ([places[key].slot for key in keys[layer]], list(map(fields, templates[layer])))
@@ -131,7 +135,7 @@ class Stretcher:
         return layer if layer == SHARED or layer in self._short.kept else self._short.model
 
     def _references(self) -> dict[int, References]:
-        return {layer: References(self._short, layer) for layer in self._stands_for}
+        return {layer: References(self._short, layer, slots) for layer, slots in self._slots.items()}
 
     def _require_steady(self, templates: Mapping[int, Any], *references: Mapping[int, References]) -> None:
         model = self._short.model
@@ -143,30 +147,30 @@ class Stretcher:
 
     def _place(self, nodes: Iterable[tuple[Any, int]]) -> dict[int, Things]:
         """Give a slot to each new thing."""
-        places, layers = self._short.places, self._short.chains.layers.layer.tolist()
+        places, layers = self.places, self._short.chains.layers.layer
         found = {layer: Things([], [], []) for layer in self._stands_for}
         homes: dict[object, int] = {}
 
-        def add(thing: Any, node: int) -> None:
-            if thing in places or thing in homes:  # a combiner may serve several ops
-                return
-            homes[thing], own = node, found[layers[node]]
-            if isinstance(thing, Value):
-                own.values.append(thing)
-            elif isinstance(thing, Region):
-                own.regions.append(thing)
-                for part in (*thing.params, *thing.instructions):
-                    add(part, node)
-            else:
-                own.ops.append(thing)
-                for part in (*thing.results, *thing.regions):
-                    add(part, node)
+        def add(things: Iterable[Any], node: int, own: Things) -> None:
+            for thing in things:
+                if thing in places or thing in homes:  # a combiner may serve several ops
+                    continue
+                homes[thing] = node
+                if type(thing) is Value:
+                    own.values.append(thing)
+                elif type(thing) is Region:
+                    own.regions.append(thing)
+                    add((*thing.params, *thing.instructions), node, own)
+                else:
+                    own.ops.append(thing)
+                    add((*thing.results, *thing.regions), node, own)
 
         for thing, node in nodes:
-            add(thing, node)
+            add((thing,), node, found[layers.item(node)])
         for layer, own in found.items():
-            for slot, thing in enumerate(chain(*own), len(self._things[layer])):
-                places[thing] = Place(layer, slot, homes[thing])
+            slots = dict(zip(chain(*own), count(len(self._things[layer]))))
+            self._slots[layer] |= slots
+            places |= {thing: Place(layer, slot, homes[thing]) for thing, slot in slots.items()}
         return found
 
     def _tag(self, op: Instruction) -> Any:

@@ -1,6 +1,11 @@
-"""One layer's values, regions and ops as plain data, which can be compared and made again."""
+"""One layer's values, regions and ops as plain data, which can be compared and made again.
 
-from collections.abc import Callable, Hashable, Iterable
+Each field is a column, so that writing out a layer runs no Python but the constructors.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise, repeat, starmap
+from operator import add, attrgetter
 from typing import Any, NamedTuple
 
 from spmdsim.ir import Instruction, Location, Region, Value
@@ -16,12 +21,47 @@ class Things(NamedTuple):
     ops: list[Instruction]
 
 
+class _Lists(NamedTuple):
+    """A list of things for each row."""
+
+    indices: list[int]
+    rows: list[slice]
+
+    @staticmethod
+    def of(lists: Sequence[Sequence[Hashable]], references: References) -> "_Lists":
+        bounds = pairwise(accumulate(map(len, lists), initial=0))
+        return _Lists([*map(references.__getitem__, chain.from_iterable(lists))], [*starmap(slice, bounds)])
+
+    def at(self, table: list[Any], kind: Callable[[Iterable[Any]], Any] = list) -> Iterator[Any]:
+        return map(kind(map(table.__getitem__, self.indices)).__getitem__, self.rows)
+
+
+class _Names(NamedTuple):
+    """Each is that of a thing of the source, and a suffix."""
+
+    indices: list[int]
+    suffixes: list[str]
+
+    @staticmethod
+    def of(things: Iterable[Value | Instruction], references: References) -> "_Names":
+        parts = [thing.name.partition(TAG_END) for thing in things]
+        return _Names([references[tag + end] for tag, end, _ in parts], [suffix for _, _, suffix in parts])
+
+    def at(self, names: list[str]) -> Iterator[str]:
+        return map(add, map(names.__getitem__, self.indices), self.suffixes)
+
+
 class Template(NamedTuple):
     """The fields of the things, with indices in place of other things, names and locations."""
 
-    values: list[tuple[Any, ...]]
-    regions: list[tuple[list[int], ...]]
-    ops: list[tuple[Any, ...]]
+    value_fields: list[list[Any]]
+    value_names: _Names
+    op_fields: list[list[Any]]
+    op_wiring: list[_Lists]
+    op_names: _Names
+    origins: list[int]
+    lines: list[int]
+    region_wiring: list[_Lists]
     outputs: list[int]
 
     @staticmethod
@@ -33,54 +73,53 @@ class Template(NamedTuple):
         lines: References,
         located_as: Callable[[Instruction], Hashable],
     ) -> "Template":
-        def name(thing: Value | Instruction) -> tuple[int, str]:
-            tag, end, suffix = thing.name.partition(TAG_END)
-            return names(tag + end), suffix
-
-        def indices(listed: Iterable[object]) -> list[int]:
-            return [*map(things, listed)]
-
-        def fields(op: Instruction) -> tuple[Any, ...]:
-            if any([type(value) is str and TAG_END in value for value in op.attrs.values()]):
+        for attrs in {id(op.attrs): op.attrs for op in own.ops}.values():
+            if any([type(value) is str and TAG_END in value for value in attrs.values()]):
                 raise Unsteady  # a plug-in has put a name there
-            wiring = indices(op.operands), indices(op.results), indices(op.regions), things(op.origin)
-            return op.op, op.attrs, op.frontend, *wiring, *name(op), lines(located_as(op))
-
         return Template(
-            [(v.type, *name(v), v.sharding, v.declared, v.frontend) for v in own.values],
-            [(indices(r.params), indices(r.instructions), indices(r.outputs)) for r in own.regions],
-            [*map(fields, own.ops)],
-            indices(outputs),
+            _columns(own.values, "type", "sharding", "declared", "frontend"),
+            _Names.of(own.values, names),
+            _columns(own.ops, "op", "attrs", "frontend"),
+            [_Lists.of(column, things) for column in _columns(own.ops, "operands", "results", "regions")],
+            _Names.of(own.ops, names),
+            [things[op.origin] for op in own.ops],
+            [lines[located_as(op)] for op in own.ops],
+            [
+                _Lists.of(column, things)
+                for column in _columns(own.regions, "params", "instructions", "outputs")
+            ],
+            [things[output] for output in outputs],
         )
 
     def add_values(self, own: list[Any], names: list[str]) -> None:
         """Append a layer's values, and its regions, still empty, to its list of things."""
-        own += [
-            Value(type, names[name] + suffix, sharding, None, declared, frontend)
-            for type, name, suffix, sharding, declared, frontend in self.values
-        ]
-        own += [Region() for _ in self.regions]
+        types, shardings, declared, frontends = self.value_fields
+        own += map(Value, types, self.value_names.at(names), shardings, repeat(None), declared, frontends)
+        own += [Region() for _ in self.region_wiring[0].rows]
 
     def add_ops(
         self, own: list[Any], table: list[Any], names: list[str], lines: list[Location]
     ) -> list[Value]:
         """Append its ops, and fill its regions. Returns the outputs that it gives."""
-        at, regions = table.__getitem__, own[len(own) - len(self.regions) :]
-        own += [
-            Instruction(
-                op,
-                [*map(at, operands)],
-                [*map(at, results)],
-                attrs,
-                [*map(at, inner)] if inner else (),
-                names[name] + suffix,
-                lines[line],
-                frontend,
-                table[origin],
-            )
-            for op, attrs, frontend, operands, results, inner, origin, name, suffix, line in self.ops
-        ]
-        for region, (params, ops, outputs) in zip(regions, self.regions):
-            region.params, region.outputs = [*map(at, params)], [*map(at, outputs)]
-            region.instructions = [own[slot] for slot in ops]
-        return [*map(at, self.outputs)]
+        (kinds, attrs, frontends), (operands, results, inner) = self.op_fields, self.op_wiring
+        params, instructions, outputs = self.region_wiring
+        regions = own[len(own) - len(params.rows) :]
+        own += map(
+            Instruction,
+            kinds,
+            operands.at(table),
+            results.at(table),
+            attrs,
+            inner.at(table, tuple),
+            self.op_names.at(names),
+            map(lines.__getitem__, self.lines),
+            frontends,
+            map(table.__getitem__, self.origins),
+        )
+        for region, *parts in zip(regions, params.at(table), instructions.at(own), outputs.at(table)):
+            region.params, region.instructions, region.outputs = parts
+        return [*map(table.__getitem__, self.outputs)]
+
+
+def _columns(things: Sequence[object], *fields: str) -> list[list[Any]]:
+    return [[*map(attrgetter(field), things)] for field in fields]

@@ -48,7 +48,7 @@ def directions(rule: Rule, tier: int) -> list[Direction]:
 @lru_cache(maxsize=2**16)
 def _outcome(rule: Rule, tier: int, before: tuple[Sharding | None, ...]) -> Outcome:
     outcome = step(rule, directions(rule, tier), before)
-    return outcome._replace(changes=tuple((index, _interned(new)) for index, new in outcome.changes))
+    return outcome._replace(changes=tuple((index, interned(new)) for index, new in outcome.changes))
 
 
 @lru_cache(maxsize=2**12)
@@ -59,7 +59,7 @@ def _refused(rule: Rule, tier: int | None, before: tuple[Sharding | None, ...]) 
 
 
 @lru_cache(maxsize=2**14)
-def _interned(sharding: Sharding) -> Sharding:
+def interned(sharding: Sharding) -> Sharding:
     """One object for equal shardings, which then compare at no cost."""
     return sharding
 

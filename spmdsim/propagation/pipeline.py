@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from spmdsim.propagation import rewrites
 from spmdsim.propagation.call_sites import place_in_calls
 from spmdsim.propagation.constants import split_constants
 from spmdsim.propagation.constraints import Settled, apply_constraints
-from spmdsim.propagation.engine import Engine
+from spmdsim.propagation.engine import Engine, interned
 from spmdsim.propagation.linking import NetworkBuilder
 from spmdsim.propagation.network import Network
 from spmdsim.propagation.projection import dividing_prefix
@@ -149,17 +149,10 @@ def _reserve(sharding: Sharding, manual_axes: tuple[str, ...]) -> Sharding:
 
 
 def _close(module: Module, as_compiled: bool) -> None:
-    def evened(sharding: Sharding, shape: tuple[int, ...], pads: bool = False) -> Sharding:
-        return sharding.with_axes(
-            dim.axes if pads and not dim.open else dividing_prefix(dim.axes, size)[0]
-            for dim, size in zip(sharding.dims, shape)
-        )
-
     def even_out(values: list[Value], may_pad: bool) -> None:
         for value in values:
-            value.sharding = value.sharding and evened(
-                value.sharding, value.shape, may_pad and bool(value.declared)
-            )
+            pads = may_pad and bool(value.declared)
+            value.sharding = value.sharding and _evened(value.sharding, value.shape, pads)
 
     boundary = [*module.main.params, *module.results]
     even_out(boundary, as_compiled)
@@ -168,14 +161,27 @@ def _close(module: Module, as_compiled: bool) -> None:
             even_out(op.results + op.regions[0].params, as_compiled and op.op == "call")
         if op.op == "manual":
             entering = zip(op.attrs["in_shardings"], op.operands)
-            op.attrs = op.attrs.updated(in_shardings=tuple(evened(s, v.shape).closed() for s, v in entering))
+            op.attrs = op.attrs.updated(in_shardings=tuple(_closed(_evened(s, v.shape)) for s, v in entering))
     for value in boundary:
         value.sharding = value.sharding and _without_open_sub_axes(value.sharding)
-    closed = cache(Sharding.closed)
     for value in (*module.main.values(), *module.results):
-        value.sharding = value.sharding and closed(value.sharding)
+        value.sharding = value.sharding and _closed(value.sharding)
 
 
+@lru_cache(maxsize=2**12)
+def _closed(sharding: Sharding) -> Sharding:
+    return interned(sharding.closed())
+
+
+@lru_cache(maxsize=2**12)
+def _evened(sharding: Sharding, shape: tuple[int, ...], pads: bool = False) -> Sharding:
+    return sharding.with_axes(
+        dim.axes if pads and not dim.open else dividing_prefix(dim.axes, size)[0]
+        for dim, size in zip(sharding.dims, shape)
+    )
+
+
+@lru_cache(maxsize=2**12)
 def _without_open_sub_axes(sharding: Sharding) -> Sharding:
     """A PartitionSpec cannot name a sub-axis, so none may propagate to the program's signature."""
     whole = sharding.mesh.axes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from spmdsim.ir import Attrs, Instruction, Module, Region, TensorType, Value
 from spmdsim.propagation.rule import RuleCache, rule_for
-from spmdsim.sharding import Groups
+from spmdsim.sharding import Groups, Sharding
 from spmdsim.source.lines import SourceLines
 from spmdsim.spmd.deferral import Liveness
 from spmdsim.spmd.emitter import Emitter
@@ -76,6 +76,7 @@ class Builder(Emitter):
         super().__init__()
         self.module = module
         self.layouts = Layouts(module)
+        self._targets: dict[tuple[int, int], tuple[Layout, Sharding | None]] = {}
         self.bound: dict[Value, Sharded] = {}
         self.causes: dict[Instruction, Cause] = {}
         self.reshards: dict[Value, Reshard] = {}
@@ -91,13 +92,16 @@ class Builder(Emitter):
 
     def target(self, value: Value) -> Layout:
         """The layout that propagation gave a value."""
-        return self.layouts.of(value.sharding, len(value.type.shape))
+        key = id(value.sharding), len(value.type.shape)  # hashing a sharding costs more than all the rest
+        if key not in self._targets:
+            self._targets[key] = self.layouts.of(value.sharding, key[1]), value.sharding
+        return self._targets[key][0]
 
     def stated(self, op: Instruction, factors: Sequence[Factor], surcharge: Surcharge | None) -> None:
         """Hears how each op can be split. The search for shardings listens here."""
 
     def operands(self, op: Instruction) -> list[Sharded]:
-        return [self.bound[value] for value in op.operands]
+        return [*map(self.bound.__getitem__, op.operands)]
 
     def at(self, op: Instruction) -> str:
         """For a note: ` at model.py:31`, if the op has a line."""
@@ -115,7 +119,7 @@ class Builder(Emitter):
         self, op: Instruction, operands: Sequence[Value], types: Sequence[TensorType], **changes: Any
     ) -> list[Value]:
         """Emit `op` itself on local values, with `changes` to its attributes."""
-        attrs = op.attrs.updated(**changes)
+        attrs = op.attrs.updated(**changes) if changes else op.attrs
         if "sharding_rule" in attrs:  # it describes the global shapes
             attrs = Attrs({key: value for key, value in attrs.items() if key != "sharding_rule"})
         return self.append(op.op, operands, types, attrs, op.regions, op.name)
@@ -155,9 +159,8 @@ class Builder(Emitter):
         finally:
             self._cause = outer
 
-    def appended(self, instruction: Instruction) -> None:
-        if instruction.traits.collective:
-            self.causes[instruction] = self._cause
+    def communicated(self, collective: Instruction) -> None:
+        self.causes[collective] = self._cause
 
     def parameter(self, value: Value, layout: Layout) -> Sharded:
         """Add a parameter to the region being emitted."""
@@ -193,7 +196,7 @@ class Builder(Emitter):
     def _partition(self, op: Instruction) -> None:
         self.origin = op
         try:
-            if op.results and not op.regions and all([0 in value.type.shape for value in op.results]):
+            if op.results and 0 in op.results[0].type.shape and _is_empty(op):
                 results: Sequence[Sharded] = [self._empty(value) for value in op.results]
             else:
                 results = (PARTITIONERS.get(op.key) or PARTITIONERS[DEFAULT])(self, op)
@@ -209,12 +212,14 @@ class Builder(Emitter):
     def _bind(self, value: Value, tensor: Sharded, passing: bool) -> None:
         """Bring a tensor to its value's layout. One only `passing` a call's boundary keeps its own."""
         target = self.target(value)
-        waits = bool(tensor.layout.pending) and self.liveness.may_stay_pending(value)
-        if tensor.layout == target or waits or (passing and not value.declared):
-            tensor.value = tensor.value or value
+        tensor.value = tensor.value or value
+        if (
+            tensor.layout == target
+            or (passing and not value.declared)
+            or (tensor.layout.pending and self.liveness.may_stay_pending(value))
+        ):
             self.bound[value] = tensor
             return
-        tensor.value = tensor.value or value
         settled = Sharded(value.type, target, self.reshard(tensor, target, "result"), tensor.uniform, value)
         # Later ops may skip a slice, but no collective: the value must really get the sharding it was given.
         if not value.declared and not route(value.shape, tensor.layout, target).cost:
@@ -265,3 +270,7 @@ class Builder(Emitter):
     @cached_property
     def _repeated_dims(self) -> dict[Value, set[int]]:
         return repeated_dims(self.module.main)
+
+
+def _is_empty(op: Instruction) -> bool:
+    return not op.regions and all(0 in value.type.shape for value in op.results)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from spmdsim.ir import NO_ATTRS, Attrs, Instruction, Literal, Region, TensorType, Value
+from spmdsim.ir.instruction import NOWHERE
 from spmdsim.ir.ops import identity_of, reducer_region, reducers_of
 from spmdsim.ir.traits import NO_TRAITS, TRAITS
 from spmdsim.ir.types import NUMPY_TYPES, poison
@@ -46,26 +48,28 @@ class Emitter:
         regions: Sequence[Region] = (),
         name: str = "",
     ) -> list[Value]:
-        # Two combiners are equal if they name the same reducer. Other regions compare by identity.
-        bodies = [(op != "while" and len(r.params) == 2 and reducers_of(r)) or r for r in regions]
-        key = (op, attrs, self.frontend, *operands, *types, *bodies)
-        is_pure = bool(types) and op not in ("custom_call", "rng") and not TRAITS.get(op, NO_TRAITS).effect
-        if is_pure and (known := self._emitted.get(key)) is not None:
-            return known
+        traits, origin = TRAITS.get(op, NO_TRAITS), self.origin
+        results: list[Value] = []
+        if types and not traits.effect and op not in ("custom_call", "rng"):
+            key = (op, attrs, self.frontend or None, *operands, *types, *(regions and _bodies(op, regions)))
+            if (known := self._emitted.setdefault(key, results)) is not results:
+                return known
         name = name or op
-        results = [Value(type, name if len(types) == 1 else f"{name}#{i}") for i, type in enumerate(types)]
-        instruction = Instruction(op, list(operands), results, attrs, regions, name)
-        instruction.origin, instruction.frontend = self.origin, self.frontend
-        if self.origin:
-            instruction.location = self.origin.location
+        if len(types) == 1:
+            results.append(Value(types[0], name))
+        else:
+            results += [Value(type, f"{name}#{index}") for index, type in enumerate(types)]
+        location = origin.location if origin else NOWHERE
+        instruction = Instruction(
+            op, [*operands], results, attrs, regions, name, location, self.frontend, origin
+        )
         self.region.instructions.append(instruction)
-        self.appended(instruction)
-        if is_pure:
-            self._emitted[key] = results
+        if (instruction.traits if op == "custom_call" else traits).collective:
+            self.communicated(instruction)
         return results
 
-    def appended(self, instruction: Instruction) -> None:
-        """A hook, called once for each new instruction."""
+    def communicated(self, collective: Instruction) -> None:
+        """A hook, called once for each new collective."""
 
     def emit(
         self, op: str, operands: Sequence[Value], type: TensorType, reducer: str = "", **attrs: Any
@@ -117,9 +121,8 @@ class Emitter:
     def broadcast(self, value: Value, shape: tuple[int, ...], dims: Sequence[int]) -> Value:
         if value.shape == shape:
             return value
-        return self.emit(
-            "broadcast_in_dim", [value], value.type.with_shape(shape), broadcast_dimensions=tuple(dims)
-        )
+        type = TensorType(value.type.dtype, shape)
+        return self.append("broadcast_in_dim", [value], [type], _along(tuple(dims)))[0]
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         type = value.type.with_shape(shape)
@@ -204,6 +207,16 @@ class Emitter:
         return self.full(
             model.type, value if isinstance(value, Value) else self.constant(value, model.type.dtype)
         )
+
+
+@cache
+def _along(dims: tuple[int, ...]) -> Attrs:
+    return Attrs(broadcast_dimensions=dims)
+
+
+def _bodies(op: str, regions: Sequence[Region]) -> list[object]:
+    """Two combiners are equal if they name the same reducer. Other regions compare by identity."""
+    return [(op != "while" and len(own.params) == 2 and reducers_of(own)) or own for own in regions]
 
 
 def _only_at(rank: int, dim: int, number: int) -> tuple[int, ...]:

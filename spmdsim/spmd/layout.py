@@ -93,30 +93,35 @@ class Layouts:
     """Turns a module's shardings into layouts, on one grid wherever they allow it."""
 
     def __init__(self, module: Module) -> None:
-        mesh, self._devices = module.mesh, module.devices
-        used = dict.fromkeys(value.sharding for value in (*module.main.values(), *module.results))
+        mesh, values = module.mesh, (*module.main.values(), *module.results)
+        # Most values share a few objects, which are slow to hash.
+        used = dict.fromkeys({id(value.sharding): value.sharding for value in values}.values())
         spread = [sharding for sharding in used if sharding and sharding.mesh.count == module.devices]
         whole_axes = Sharding(mesh, tuple(Dim((axis,)) for axis in mesh.axes))
         cuts, _ = common_cuts([whole_axes, *spread], mesh.device_ids, module.devices)
-        self.grid = Grid.from_cuts(cuts, module.devices, mesh.device_ids).in_primes()
-        self._known: dict[tuple[Sharding | None, int], Layout] = {}
+        self.grid = _shared(Grid.from_cuts(cuts, module.devices, mesh.device_ids).in_primes())
 
     def of(self, sharding: Sharding | None, rank: int) -> Layout:
-        if (layout := self._known.get((sharding, rank))) is None:
-            layout = self._known[sharding, rank] = self._convert(sharding, rank)
-        return layout
+        return _layout(self.grid, sharding, rank)
 
-    def _convert(self, sharding: Sharding | None, rank: int) -> Layout:
-        if sharding is None or sharding.is_replicated:
-            return Layout.whole(self.grid, rank)
-        mesh = sharding.mesh
-        mesh.require_within(self._devices)
-        if mesh.device is not None:
-            return Layout.whole(self.grid, rank)._replace(device=mesh.device if self._devices > 1 else None)
-        digits = [mesh.digits(axes) for axes in (*(dim.axes for dim in sharding.dims), sharding.unreduced)]
-        grid = self.grid
-        if any(grid.axes_for(own, mesh.device_ids) is None for own in digits):
-            cuts = cuts_of(digit for own in digits for digit in own)
-            grid = Grid.from_cuts(cuts, self._devices, mesh.device_ids).in_primes()
-        *dims, pending = (grid.axes_for(own, mesh.device_ids) or () for own in digits)
-        return Layout(grid, tuple(dims)).with_pending(pending, sharding.reducer)
+
+@lru_cache(maxsize=2**6)
+def _shared(grid: Grid) -> Grid:
+    """One object for equal grids, so that the layouts in caches that outlive a plan compare at no cost."""
+    return grid
+
+
+@lru_cache(maxsize=2**12)
+def _layout(grid: Grid, sharding: Sharding | None, rank: int) -> Layout:
+    if sharding is None or sharding.is_replicated:
+        return Layout.whole(grid, rank)
+    mesh, devices = sharding.mesh, grid.count
+    mesh.require_within(devices)
+    if mesh.device is not None:
+        return Layout.whole(grid, rank)._replace(device=mesh.device if devices > 1 else None)
+    digits = [mesh.digits(axes) for axes in (*(dim.axes for dim in sharding.dims), sharding.unreduced)]
+    if any(grid.axes_for(own, mesh.device_ids) is None for own in digits):
+        cuts = cuts_of(digit for own in digits for digit in own)
+        grid = _shared(Grid.from_cuts(cuts, devices, mesh.device_ids).in_primes())
+    *dims, pending = (grid.axes_for(own, mesh.device_ids) or () for own in digits)
+    return Layout(grid, tuple(dims)).with_pending(pending, sharding.reducer)

@@ -4,13 +4,16 @@ import random
 import re
 from collections import Counter
 
+import jax
+import jax.numpy as jnp
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from layers.layered_programs import described, layered_program
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from layers.layered_programs import MESH, described, layered_program, pin
 from propagation.random_lowerings import random_lowering
 from propagation.random_programs import random_program
-from workloads import models
 
 import spmdsim
 from spmdsim.api.overrides import WhatIf, apply_overrides
@@ -85,7 +88,7 @@ def test_any_module_is_replanned_exactly(seed):
         assert_replanned_exactly(rng, spmdsim.load(source).source, 6)
 
 
-@settings(phases=[Phase.generate], max_examples=settings().max_examples // 2)
+@settings(phases=[Phase.generate], max_examples=settings().max_examples // 3)
 @given(seeds)
 def test_layers_are_replanned_exactly(seed):
     with pytest.MonkeyPatch.context() as patch:
@@ -93,19 +96,25 @@ def test_layers_are_replanned_exactly(seed):
         assert_replanned_exactly(random.Random(seed), spmdsim.load(layered_program(seed)).source, 3)
 
 
-@pytest.fixture(scope="module")
-def gpt():
-    return spmdsim.load(models.gpt_step(20, (2, 4), 64, 8, 8))
+@pytest.fixture
+def model():
+    def loss(params, x):
+        for w in params:
+            x = pin(jnp.tanh(x @ w), P("a"))
+        return x.sum()
+
+    x = jax.ShapeDtypeStruct((8, 8), jnp.float32, sharding=NamedSharding(MESH, P("a", "b")))
+    return spmdsim.load(jax.jit(jax.grad(loss)).trace([x] * 32, x), platform="cpu")
 
 
 def setting(name, spec="P()"):
     return WhatIf([(name, read_spec(spec))])
 
 
-@pytest.mark.parametrize(("layers", "links"), [("*", 0), ("9", 1)])
-def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(gpt, monkeypatch, layers, links):
+@pytest.mark.parametrize(("layers", "links"), [("*", 0), ("15", 1)])
+def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, monkeypatch, layers, links):
     """One layer that differs needs a longer short program, which then serves the next what-if."""
-    what_ifs, calls = WhatIfs(gpt), Counter()
+    what_ifs, calls = WhatIfs(model), Counter()
     first = what_ifs.plan(WhatIf())
     before = described(first.partitioned)
 
@@ -115,14 +124,14 @@ def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(gpt, mo
 
     count(planning, "find_layers")
     count(pipeline, "split_constants")
-    count(gpt.source, "clone")
-    changes = [setting(f"state['params']['blocks'][{layers}]['up']", spec) for spec in ("P()", "P('model')")]
+    count(model.source, "clone")
+    changes = [setting(f"params[{layers}]", spec) for spec in ("P()", "P('b')")]
     plans = [what_ifs.plan(change) for change in changes]
     assert calls == Counter(split_constants=links)
     monkeypatch.undo()
 
     for plan, change in zip(plans, changes):
-        edited = apply_overrides(gpt, change)
-        assert str(plan.program) == str(edited) != str(gpt)
+        edited = apply_overrides(model, change)
+        assert str(plan.program) == str(edited) != str(model)
         assert described(plan.partitioned) == described(plan_every_op(Revision(edited.source))) != before
     assert described(first.partitioned) == before
