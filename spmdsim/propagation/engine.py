@@ -1,5 +1,6 @@
 """Run rules over a network to a fixed point, in Shardy's order. No op is known here by name."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -36,10 +37,10 @@ class Event(NamedTuple):
         return _refused(rule, None if self.only_follows else self.tier, self.before)
 
 
-def directions(rule: Rule, tier: int) -> list[Direction]:
+def directions(rule: Rule, tier: int) -> Sequence[Direction]:
     """How each factor may propagate in a tier."""
-    if rule.only is not None:
-        return [rule.only] * len(rule.sizes)
+    if rule.only is not None or rule.early is Direction.BOTH:
+        return [rule.early if rule.only is None else rule.only] * len(rule.sizes)
     general = Direction.BOTH if tier == 4 else Direction.BOTH & ~rule.late
     reached = (tier > 2 or (tier == 2 and (rule.eager or kind is Kind.PASS)) for kind in rule.kinds)
     return [rule.early | general if is_reached else rule.early for is_reached in reached]

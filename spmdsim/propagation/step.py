@@ -4,11 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum
+from itertools import repeat
 from typing import NamedTuple
 
 from spmdsim.propagation.projection import Projection, dividing_prefix, is_prefix, project
 from spmdsim.propagation.rule import Direction, Rule
-from spmdsim.sharding import Axes, Axis, Mesh, Sharding, axes_size
+from spmdsim.sharding import Axes, Axis, Dim, Mesh, Sharding, axes_size
+
+_OPEN = Dim(open=True)
 
 
 class Reason(Enum):
@@ -55,11 +58,23 @@ def step(
     if len(meshes) != 1 or not any(directions):
         return Outcome()
     mesh = meshes.pop()
-    if mesh.device is not None:
+    if mesh.device is not None or not (explains or _may_change(rule, shardings)):
         return Outcome()
     propagation = _FactorPropagation(rule, mesh, directions, shardings)
     outcome = propagation.run()
     return outcome._replace(refused=tuple(propagation.refusals())) if explains else outcome
+
+
+def _may_change(rule: Rule, shardings: Sequence[Sharding | None]) -> bool:
+    """Half of all steps find every dim closed, or each factor's dims split alike."""
+    held: dict[tuple[int, ...], set[Axes]] = defaultdict(set)
+    is_open = False
+    for sharding, factors in zip(shardings, rule.tensors):
+        for own, dim in zip(factors, sharding.dims if sharding else repeat(_OPEN)):
+            held[own].add(dim.axes)
+            is_open |= dim.open
+    is_compound = any([len(own) > 1 for own in held])
+    return is_open and (is_compound or any([len(axes) > 1 for axes in held.values()]))
 
 
 class _FactorPropagation:
@@ -72,6 +87,7 @@ class _FactorPropagation:
             for sharding, dims in zip(old, rule.tensors)
         ]
         self.held = [{factor: own.axes for factor, own in tensor.factors.items()} for tensor in self.tensors]
+        self.sizes = [math.prod([rule.sizes[factor] for factor in held]) for held in self.held]
         self.operands = range(rule.operand_count)
         self.results = range(rule.operand_count, len(self.tensors))
         self.accepted: list[Offer] = []
@@ -85,7 +101,7 @@ class _FactorPropagation:
 
         def precedence(factor: int) -> tuple[int, ...]:
             ways = axes_size(candidates[factor]) if self.rule.elementwise else 0
-            return -self.size(sources[factor]), -ways, sources[factor], factor
+            return -self.sizes[sources[factor]], -ways, sources[factor], factor
 
         for target in (*self.results, *self.operands):
             for factor in sorted(candidates.keys() & self.held[target].keys(), key=precedence):
@@ -125,12 +141,9 @@ class _FactorPropagation:
             may_grow &= direction == Direction.BOTH
         return agreed
 
-    def size(self, index: int) -> int:
-        return math.prod(self.rule.sizes[factor] for factor in self.held[index])
-
     def source(self, factor: int, axes: Axes) -> int:
         holders = [index for index, held in enumerate(self.held) if is_prefix(axes, held.get(factor, ()))]
-        return max(holders, key=self.size)
+        return max(holders, key=self.sizes.__getitem__)
 
     def extend(self, target: int, factor: int, candidate: Axes, source: int) -> None:
         tensor = self.tensors[target]

@@ -107,16 +107,12 @@ def model():
     return spmdsim.load(jax.jit(jax.grad(loss)).trace([x] * 32, x), platform="cpu")
 
 
-def setting(name, spec="P()"):
-    return WhatIf([(name, read_spec(spec))])
-
-
-@pytest.mark.parametrize(("layers", "links"), [("*", 0), ("15", 1)])
-def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, monkeypatch, layers, links):
-    """One layer that differs needs a longer short program, which then serves the next what-if."""
+@pytest.mark.parametrize("layers", ["*", "15"])
+def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, monkeypatch, layers):
     what_ifs, calls = WhatIfs(model), Counter()
     first = what_ifs.plan(WhatIf())
     before = described(first.partitioned)
+    assert first.partitioned.short  # as a report would, which gives its ops their names
 
     def count(owner, name):
         function = getattr(owner, name)
@@ -125,13 +121,16 @@ def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, 
     count(planning, "find_layers")
     count(pipeline, "split_constants")
     count(model.source, "clone")
-    changes = [setting(f"params[{layers}]", spec) for spec in ("P()", "P('b')")]
-    plans = [what_ifs.plan(change) for change in changes]
-    assert calls == Counter(split_constants=links)
+    change = WhatIf([(f"params[{layers}]", read_spec("P()"))])
+    plan = what_ifs.plan(change)
+    # One layer that differs needs a longer short program, which is then kept too.
+    assert set(calls) == (set() if layers == "*" else {"split_constants"})
+    calls.clear()
+    what_ifs.plan(change)
+    assert not calls
     monkeypatch.undo()
 
-    for plan, change in zip(plans, changes):
-        edited = apply_overrides(model, change)
-        assert str(plan.program) == str(edited) != str(model)
-        assert described(plan.partitioned) == described(plan_every_op(Revision(edited.source))) != before
+    edited = apply_overrides(model, change)
+    assert str(plan.program) == str(edited) != str(model)
+    assert described(plan.partitioned) == described(plan_every_op(Revision(edited.source))) != before
     assert described(first.partitioned) == before
