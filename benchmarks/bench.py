@@ -27,7 +27,10 @@ GPT3 = (12288, 1024, 2048)
 
 class Case(NamedTuple):
     engine: str
-    """xla compiles and runs on host devices; spmdsim partitions and simulates; plan only partitions."""
+    """xla compiles and runs on host devices; spmdsim partitions and simulates; plan only partitions.
+
+    replan goes on to what-ifs.
+    """
     layers: int
     mesh: tuple[int, int]
     sizes: Sizes = TOY
@@ -51,6 +54,11 @@ def _planned(layers: int, mesh: tuple[int, int] = (64, 64), figure: str = "prepa
     return Case("plan", layers, mesh, GPT3), figure
 
 
+def _replanned(title: str, figure: str) -> Row:
+    case = Case("replan", 96, (64, 64), GPT3)
+    return Row(title, (case, figure), (case, "prepare"))
+
+
 ROWS = [
     _against_xla("First answer, 32 layers on 8 devices, against XLA", "answer", 32, (2, 4)),
     _against_xla("First answer, 4 layers on 256 devices, against XLA", "answer", 4, (16, 16)),
@@ -61,11 +69,8 @@ ROWS = [
     Row(
         "Planning GPT-3 on 4,096 devices, against JAX's lowering", _planned(96), _planned(96, figure="lower")
     ),
-    Row(
-        "Planning GPT-3 again with one annotation changed, against first",
-        _planned(96, figure="again"),
-        _planned(96),
-    ),
+    _replanned("Planning GPT-3 again with one weight's annotation changed, against first", "every layer"),
+    _replanned("The same, changed in one layer alone", "one layer"),
     Row("Planning 100 layers, against 10", _planned(100), _planned(10)),
     Row("Planning 4,096 devices, against 8", _planned(10), _planned(10, (2, 4))),
 ]
@@ -80,6 +85,16 @@ def what_if(program: Any, in_every_layer: bool = True) -> Any:
     name = max(weights[len(weights) // 2 :], key=lambda weight: weight.type.size).name
     pattern = re.sub(r"\[\d+\]", "[*]", name) if in_every_layer else name
     return WhatIf([(pattern, read_spec("P()"))])
+
+
+def first_of_what_ifs(source: Any) -> tuple[Any, Any]:
+    """The first plan, made as `spmdsim diff --set` makes it, and what makes the next."""
+    from spmdsim import load
+    from spmdsim.api.overrides import WhatIf
+    from spmdsim.api.plan import WhatIfs
+
+    what_ifs = WhatIfs(load(source))
+    return what_ifs.plan(WhatIf()), what_ifs
 
 
 def measure(case: Case) -> dict[str, float]:
@@ -100,11 +115,13 @@ def measure(case: Case) -> dict[str, float]:
     lowered = timed("lower", lambda: models.gpt_step(case.layers, tuple(case.mesh), *case.sizes))
     if case.engine == "xla":
         compiled = timed("prepare", lowered.compile)
+    elif case.engine == "replan":
+        plan, what_ifs = timed("prepare", lambda: first_of_what_ifs(lowered))
+        timed("every layer", lambda: what_ifs.plan(what_if(plan.program)))
+        timed("one layer", lambda: what_ifs.plan(what_if(plan.program, in_every_layer=False)))
     else:
         plan = timed("prepare", lambda: spmdsim.partition(spmdsim.load(lowered)))
-    if case.engine == "plan":
-        timed("again", lambda: what_if(plan))
-    else:
+    if case.engine in ("xla", "spmdsim"):
         from spmdsim.checking.arrays import random_array  # here, so that "prepare" pays for its own imports
         from spmdsim.ir import TensorType
         from spmdsim.ir.types import dtype_name
