@@ -38,6 +38,25 @@ def test_a_hang_ends_at_the_time_limit():
     assert caught.value.timed_out
 
 
+def test_a_call_that_was_begun_is_finished_once():
+    child = Child()
+    child.begin(abs, -3)
+    assert child.finish() == 3
+    assert child.finish() is None
+    child.begin(os.abort)
+    with pytest.raises(ChildFailure, match="crashed"):
+        child.finish()
+    child.stop()
+
+
+def test_another_call_neither_waits_for_one_that_was_begun_nor_gets_its_answer():
+    child = Child()
+    child.begin(time.sleep, 1000)
+    assert child.call(abs, -3) == 3
+    assert child.finish() is None
+    child.stop()
+
+
 def test_a_script_with_no_main_guard_runs_once(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from spmdsim.formats.parser_process import start_parser
+from spmdsim.formats.read_ahead import read_ahead
 from spmdsim.support.errors import InputError, suggest
 from spmdsim.support.files import python_target
 from spmdsim.support.limits import Limits
@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 
 def prepare_to_read(files: Any) -> Any:
-    """Called as the arguments are parsed, so that the parser's process starts while we import jax."""
-    if not all(python_target(str(file)) for file in (files if isinstance(files, list | tuple) else [files])):
-        start_parser()
+    """Called as the arguments are parsed, so that the parser's process works while we import."""
+    listed = files if isinstance(files, list | tuple) else [files]
+    if saved := [Path(file) for file in listed if not python_target(str(file))]:
+        read_ahead(saved[0])
     return files
 
 

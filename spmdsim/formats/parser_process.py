@@ -10,14 +10,14 @@ _STARTUP_SECONDS = 30
 
 Result = TypeVar("Result")
 
-_child = Child({"OPENBLAS_NUM_THREADS": "1"})
+parser = Child({"OPENBLAS_NUM_THREADS": "1"})
 
 
 def start_parser() -> None:
-    """Call this before importing jax, and the parser is ready by the time that is done."""
-    _child.start("spmdsim.formats.jaxlib_parsers")
+    """Call this before the heavy imports, and the parser is ready by the time they are done."""
+    parser.start("spmdsim.formats.jaxlib_parsers")
 
 
 def call_parser(function: Callable[[Any], Result], source: str | bytes) -> Result:
     """`function` is one of `jaxlib_parsers`. Raises `ChildFailure` if it crashes or hangs."""
-    return _child.call(function, source, seconds=_STARTUP_SECONDS + len(source) // _BYTES_PER_SECOND)
+    return parser.call(function, source, seconds=_STARTUP_SECONDS + len(source) // _BYTES_PER_SECOND)

@@ -7,13 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from spmdsim.formats.bytecode import bytecode_in, holds_bytecode
 from spmdsim.formats.dumps import module_in_dump
 from spmdsim.formats.entries import choose_computation, choose_excerpt, choose_function
 from spmdsim.formats.excerpt import excerpts, holds_module
 from spmdsim.formats.importer import MALFORMED
+from spmdsim.formats.jaxlib_parsers import parse_mlir
 from spmdsim.formats.locations import LocationReader
-from spmdsim.formats.mlir import bytecode_in, holds_bytecode, parse_bytecode, parse_text
+from spmdsim.formats.mlir import parse_bytecode, parse_text
 from spmdsim.formats.partitioned import import_any_mlir, read_any_hlo
+from spmdsim.formats.read_ahead import reading_of
 from spmdsim.ir import Module
 from spmdsim.support.errors import InputError, LimitError, SpmdsimError
 from spmdsim.support.files import split_entry
@@ -24,7 +27,9 @@ from spmdsim.support.text import decode, name_of, normalize, read_bytes
 def is_program(content: bytes) -> bool:
     """Whether this is HLO, StableHLO or bytecode. A scenario is not, even with a module inside it."""
     try:
-        return holds_bytecode(content) or holds_module(decode(content, ""))
+        if holds_bytecode(content) or reading_of(content, keep=True):
+            return True
+        return holds_module(decode(content, ""))
     except InputError:
         return False
 
@@ -54,16 +59,22 @@ def read_content(
     """`file` is what errors and locations call the content. `entry` chooses a module or function in it."""
     with _reading(file, devices):
         limits.require("file_bytes", len(content), f"the module has {len(content):,} bytes")
+        ahead = reading_of(content)
         if isinstance(content, bytes) and holds_bytecode(content):
             parsed, locations = parse_bytecode(bytecode_in(content)), LocationReader(file, "")
         else:
-            whole = normalize(content) if isinstance(content, str) else decode(content, file)
-            excerpt, entry = choose_excerpt(excerpts(whole), entry, file)
+            modules = ahead.excerpts if ahead else excerpts(_text_of(content, file))
+            excerpt, entry = choose_excerpt(modules, entry, file)
             text = excerpt.text(file, limits)
             if excerpt.is_hlo:
                 return read_any_hlo(choose_computation(text, entry, file), file, devices, limits)
-            parsed = parse_text(text, file, locations := LocationReader(file, text))
+            locations, bytecode = LocationReader(file, text), ahead and ahead.bytecode
+            parsed = parse_mlir(bytecode) if bytecode else parse_text(text, file, locations)
         return import_any_mlir(choose_function(parsed, entry, file), locations, devices, limits)
+
+
+def _text_of(content: str | bytes, file: str) -> str:
+    return normalize(content) if isinstance(content, str) else decode(content, file)
 
 
 @contextmanager

@@ -70,10 +70,18 @@ class Child:
         """
         request = _packed((function, args))
         with self._lock:
-            result, error = self._running().ask(request, seconds)
-        if error:
-            raise error
-        return result
+            return self._running().ask(request, seconds)
+
+    def begin(self, function: Callable[..., Any], *args: Any) -> None:
+        """Like `call`, for small arguments, but without waiting. Any call before `finish` abandons it."""
+        request = _packed((function, args))
+        with self._lock:
+            self._running().begin(request)
+
+    def finish(self, seconds: float | None = None) -> Any:
+        """The result of the call that was begun, or None if there is none. It raises as `call` does."""
+        with self._lock:
+            return self._process.ask(None, seconds) if self._process and self._process.has_begun() else None
 
     def stop(self) -> None:
         with self._lock:
@@ -98,6 +106,7 @@ call_in_child = Child().call
 class _Process:
     def __init__(self, environment: Mapping[str, str], modules: Sequence[str]) -> None:
         self._parent = os.getpid()
+        self._owes_answer = False
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self._popen = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, *modules],  # -P keeps the user's folder off the path
@@ -110,9 +119,19 @@ class _Process:
 
     def is_usable(self) -> bool:
         """A fork of ours must not share its parent's pipes."""
-        return self._parent == os.getpid() and self._popen.poll() is None
+        return self._parent == os.getpid() and self._popen.poll() is None and not self._owes_answer
 
-    def ask(self, request: _Message, seconds: float | None) -> tuple[Any, SpmdsimError | None]:
+    def has_begun(self) -> bool:
+        return self._parent == os.getpid() and self._owes_answer
+
+    def begin(self, request: _Message) -> None:
+        assert self._popen.stdin
+        self._owes_answer = True
+        with suppress(OSError):  # it has crashed, which shows when the answer is asked for
+            _send(request, self._popen.stdin)
+
+    def ask(self, request: _Message | None, seconds: float | None) -> Any:
+        """With no request, the answer is to the one that was begun."""
         popen, expired = self._popen, threading.Event()
         assert popen.stdin and popen.stdout
 
@@ -124,8 +143,9 @@ class _Process:
         timer = threading.Timer(threading.TIMEOUT_MAX if seconds is None else seconds, expire)
         timer.start()
         try:
-            _send(request, popen.stdin)
-            return _unpacked(pickle.load(popen.stdout))
+            if request:
+                _send(request, popen.stdin)
+            result, error = _unpacked(pickle.load(popen.stdout))
         except (EOFError, OSError, pickle.UnpicklingError):
             status = popen.wait()
             ending = f"gave no answer in {seconds:g} s" if expired.is_set() else f"crashed ({_cause(status)})"
@@ -138,6 +158,10 @@ class _Process:
             raise
         finally:
             timer.cancel()
+            self._owes_answer = False
+        if error:
+            raise error
+        return result
 
     def stop(self) -> None:
         atexit.unregister(self.stop)
