@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 from spmdsim.cli.streams import guarded_errors, guarded_output
-from spmdsim.report.console import print_error
+from spmdsim.report.terminal import print_error
 from spmdsim.support.accelerators import keep_to_the_cpu
 from spmdsim.support.errors import ReplicaError, SpmdsimError, out_of_memory
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from spmdsim.report.console import working
+from spmdsim.report.terminal import working
 from spmdsim.support.errors import InputError
 
 if TYPE_CHECKING:

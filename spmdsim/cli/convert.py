@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from spmdsim.cli.options import Devices, File, Identity, Json, Limit, open_program, parse_limits
-from spmdsim.report.console import make_console, print_json
+from spmdsim.report.terminal import make_console, print_json
 from spmdsim.support.errors import SpmdsimError
 from spmdsim.support.files import python_target, require_not_an_input, split_entry, write_file
 from spmdsim.support.text import STANDARD_INPUT, name_of, read_bytes

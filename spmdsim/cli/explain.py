@@ -17,7 +17,7 @@ from spmdsim.cli.options import (
     UserPackage,
     open_program,
 )
-from spmdsim.report.console import make_console, print_json, working
+from spmdsim.report.terminal import make_console, print_json, working
 
 _MOST_VALUES = 5
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from spmdsim.report.console import make_console
+from spmdsim.report.terminal import make_console
 from spmdsim.support.errors import InputError
 from spmdsim.support.files import write_file
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spmdsim.report.console import working
+from spmdsim.report.terminal import working
 from spmdsim.support.errors import InputError
 from spmdsim.support.files import require_not_an_input, write_file
 

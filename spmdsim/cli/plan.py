@@ -23,7 +23,7 @@ from spmdsim.cli.options import (
     open_program,
 )
 from spmdsim.cli.page import page_file
-from spmdsim.report.console import make_console, print_json, working
+from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.errors import InputError, SpmdsimError
 from spmdsim.support.files import write_file
 

@@ -11,7 +11,8 @@ import typer
 
 from spmdsim.cli import compiling, options
 from spmdsim.cli.page import page_file
-from spmdsim.report.console import counted, make_console, print_json, working
+from spmdsim.report.console import counted
+from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.accelerators import claim_gpu_memory_as_needed, keep_to_the_cpu
 from spmdsim.support.errors import InputError
 from spmdsim.support.files import require_not_an_input, write_file

@@ -26,7 +26,7 @@ from spmdsim.cli.options import (
 )
 from spmdsim.cli.page import page_file
 from spmdsim.cli.plan import Everything, HardwareChoice
-from spmdsim.report.console import make_console, print_json, working
+from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.errors import InputError
 from spmdsim.support.files import require_not_an_input, write_file
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from spmdsim.cli.options import Json
-from spmdsim.report.console import print_json
 from spmdsim.report.sharding import print_shardings, shardings_json
+from spmdsim.report.terminal import print_json
 from spmdsim.sharding import Mesh, Sharding
 from spmdsim.sharding.holdings import difference
 from spmdsim.sharding.placement import as_mesh, parse_sharding

@@ -20,7 +20,7 @@ from spmdsim.cli.options import (
     open_program,
 )
 from spmdsim.cli.page import page_file
-from spmdsim.report.console import make_console, print_json, working
+from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.errors import InputError
 
 if TYPE_CHECKING:

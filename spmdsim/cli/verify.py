@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from spmdsim.cli import compiling, options
-from spmdsim.report.console import make_console, print_json, working
+from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.errors import InputError
 
 

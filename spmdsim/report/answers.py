@@ -16,12 +16,12 @@ from spmdsim.api.plan import Plan, partition
 from spmdsim.api.program import Program, load
 from spmdsim.checking.results import CheckReport
 from spmdsim.propagation import propagate_module
-from spmdsim.report.console import json_text
 from spmdsim.report.explain import explanation_json
 from spmdsim.report.notebook import framed
 from spmdsim.report.page.diff import diff_page
 from spmdsim.report.page.plan import explain_page, plan_page, review_page
 from spmdsim.report.plan_json import diff_json, plan_json, xla_json
+from spmdsim.report.terminal import json_text
 from spmdsim.report.wording import Wording
 from spmdsim.support.errors import InputError, suggest
 from spmdsim.support.plugins import load_plugins

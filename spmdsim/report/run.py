@@ -14,8 +14,9 @@ from spmdsim.checking.diagnosis import Divergence
 from spmdsim.checking.expectations import traffic_caveats
 from spmdsim.checking.results import CheckReport, ExecutableCheck, PartitionCheck, ResultCheck
 from spmdsim.ir import Instruction, Module
-from spmdsim.report.console import axes_text, counted, mesh_text, print_error, size_text, spec_text, table
+from spmdsim.report.console import axes_text, counted, mesh_text, size_text, spec_text, table
 from spmdsim.report.logs import log_sections, ranges_text
+from spmdsim.report.terminal import print_error
 from spmdsim.scenario.replay import Outcome
 
 _MOST_ROWS = 12

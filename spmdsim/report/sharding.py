@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from spmdsim.report.console import coloured, counted, make_console, table
+from spmdsim.report.console import coloured, counted, table
+from spmdsim.report.terminal import make_console
 from spmdsim.sharding import Mesh, Sharding
 from spmdsim.sharding.holdings import Difference, Holding, Holdings, device_count
 from spmdsim.sharding.placement import NOTATIONS, Placement

@@ -10,7 +10,7 @@ from propagation.snippets import expand
 import spmdsim
 from spmdsim.analysis.shardings.trace import trace_module
 from spmdsim.propagation.rule import RULES
-from spmdsim.report.console import make_console
+from spmdsim.report.terminal import make_console
 from spmdsim.report.trace import print_trace
 from spmdsim.support.child import call_in_child
 from spmdsim.xla import shardy

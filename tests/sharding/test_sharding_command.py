@@ -4,7 +4,7 @@ import re
 import pytest
 
 from spmdsim.report import sharding as report
-from spmdsim.report.console import make_console
+from spmdsim.report.terminal import make_console
 
 
 def cells(text):
