@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from ruamel.yaml import YAML, YAMLError
 
 from spmdsim.api.chips import Chip
 from spmdsim.support.errors import InputError, suggest
@@ -26,7 +25,8 @@ _REMEDY = "Give flops, memory_bytes, memory_bandwidth and link_bandwidth, or sta
 class Hardware(BaseModel):
     """Rates are per device and second, and bandwidths are one way."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+    # Most plans name no hardware, so the validator is built on first use.
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, defer_build=True)
 
     version: Literal[1] = 1
     name: str
@@ -84,7 +84,7 @@ class Hardware(BaseModel):
 
 @cache
 def presets() -> dict[str, dict[str, Any]]:
-    return YAML(typ="safe").load(files(__package__).joinpath("hardware.yaml").read_text())
+    return _parsed(files(__package__).joinpath("hardware.yaml").read_text(), "hardware.yaml")
 
 
 def load_hardware(choice: str) -> Hardware:
@@ -149,17 +149,24 @@ def in_slices(hardware: Hardware, devices: int, slices: int | None) -> Hardware:
 
 def _read(path: str) -> dict[Any, Any]:
     try:
-        fields = YAML(typ="safe").load(decode(Path(path).read_bytes(), path))
+        fields = _parsed(decode(Path(path).read_bytes(), path), path)
     except OSError as error:
         raise InputError(
             f"{path!r} is neither a preset nor a file to read ({error.strerror})",
             suggest(path, presets()),
             "--hardware",
         ) from None
+    if not isinstance(fields, dict):
+        raise InputError("the file is not a mapping of fields", _REMEDY, path)
+    return fields
+
+
+def _parsed(text: str, path: str) -> Any:
+    from ruamel.yaml import YAML, YAMLError  # slow to import, and most plans name no hardware
+
+    try:
+        return YAML(typ="safe").load(text)
     except (YAMLError, RecursionError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f"{path}:{mark.line + 1}" if mark else path
         raise InputError(f"cannot read the YAML: {problem or error}", "Correct it.", place) from None
-    if not isinstance(fields, dict):
-        raise InputError("the file is not a mapping of fields", _REMEDY, path)
-    return fields
