@@ -68,25 +68,26 @@ class LocationReader:
         return location.child_loc if is_wrapped and isinstance(location.child_loc, ir.NameLoc) else location
 
     def _stack(self, location: ir.Location) -> tuple[Frame, ...]:
-        key = location.attr
-        if (frames := self._frames.get(key)) is None:
-            frames = self._frames[key] = tuple(self._unwind(location)[:_MAX_FRAMES])
+        """Stacks share their outer frames, so each is read only as far as a caller that is known."""
+        calls = []
+        while (frames := self._frames.get(key := location.attr)) is None:
+            if not isinstance(location, ir.CallSiteLoc):
+                frames = self._frames[key] = self._outermost(location)
+                break
+            calls.append((key, location.callee))
+            location = location.caller
+        for key, callee in reversed(calls):
+            frames = self._frames[key] = (self._stack(callee) + frames)[:_MAX_FRAMES]
         return frames
 
-    def _unwind(self, location: ir.Location) -> list[Frame]:
-        frames: list[Frame] = []
-        while isinstance(location, ir.CallSiteLoc):
-            frames += self._stack(location.callee)
-            location = location.caller
+    def _outermost(self, location: ir.Location) -> tuple[Frame, ...]:
         if isinstance(location, ir.NameLoc):
-            inner = self._stack(location.child_loc)
-            frames += [
-                frame._replace(function=frame.function or visible(location.name_str)) for frame in inner
-            ]
-        elif isinstance(location, ir.FileLineColLoc):
-            file = self._file if location.filename == _PARSED_TEXT else visible(location.filename)
-            frames.append(Frame(file, location.start_line))
-        return frames
+            inner, name = self._stack(location.child_loc), visible(location.name_str)
+            return tuple([Frame(file, line, function or name) for file, line, function in inner])
+        if isinstance(location, ir.FileLineColLoc):
+            file = location.filename
+            return (Frame(self._file if file == _PARSED_TEXT else visible(file), location.start_line),)
+        return ()
 
     def _spelled_name(self, location: ir.Location) -> str:
         if not isinstance(location, ir.FileLineColLoc) or location.filename != _PARSED_TEXT:
