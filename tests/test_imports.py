@@ -47,3 +47,30 @@ def test_a_saved_module_is_planned_without_jax(name):
     script = "import sys; from spmdsim.cli import main; sys.exit(main(sys.argv[1:]) or 'jax' in sys.modules)"
     command = [sys.executable, "-c", script, "plan", module, "--hardware", "h100"]
     assert subprocess.run(command, capture_output=True).returncode == 0
+
+
+def imported_by(script: str, *arguments: object) -> set[str]:
+    script = f"import sys; {script}; print(*sys.modules, file=sys.stderr)"
+    outcome = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    assert outcome.returncode == 0, outcome.stderr
+    return set(outcome.stderr.split())
+
+
+@pytest.mark.parametrize("name", ["int4_gather.hlo", "fsdp_embedding.mlir"])
+def test_a_plain_plan_imports_only_what_it_needs(name):
+    """pydantic is not among these, since typer itself imports it."""
+    module = Path(__file__).parent / "data/samples/programs" / name
+    found = imported_by("from spmdsim.cli import main; assert main() == 0", "plan", module)
+    ours = {f"spmdsim.{part}" for part in ("checking", "cli.run", "reference", "relation", "search", "xla")}
+    assert "spmdsim.report.plan" in found
+    assert not found & {"bs4", "jax", "pygments", "ruamel.yaml", "scipy", *ours}
+
+
+def test_the_parser_gets_its_file_before_numpy_is_imported():
+    assert not imported_by("import spmdsim.cli.app, spmdsim.cli.plan") & {"jaxlib", "networkx", "numpy"}
+
+
+def test_the_parser_reads_ahead_without_the_ir():
+    module = Path(__file__).parent / "data/samples/programs/fsdp_embedding.mlir"
+    script = "from spmdsim.formats.read_ahead import Path, _read; assert _read(Path(sys.argv[1])).bytecode"
+    assert not imported_by(script, module) & {"ml_dtypes", "networkx", "spmdsim.ir"}

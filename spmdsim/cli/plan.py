@@ -97,7 +97,6 @@ def command(
     from spmdsim.analysis.costs.summary import Costs
     from spmdsim.api.plan import partition
     from spmdsim.report import plan as report
-    from spmdsim.report import plan_json
     from spmdsim.report.timeline import timeline_json
 
     if partitioned and (sets or mesh or partitioner is Partitioner.XLA):
@@ -158,6 +157,8 @@ def command(
         found = suggestions() if suggest else None
         page.write(lambda: with_suggestions(draw(), found) if found else draw())
     if json:
+        from spmdsim.report import plan_json
+
         body = plan_json.plan_json(costs)
         if wants_xla:
             body["xla"] = {"failure": str(failure)} if review is None else plan_json.xla_json(review)

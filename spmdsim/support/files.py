@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -37,7 +36,7 @@ def write_file(path: Path, content: str | bytes, inputs: Iterable[Path] = ()) ->
     require_not_an_input(path, inputs)
     data = content.encode() if isinstance(content, str) else content
     target = Path(os.path.realpath(path))
-    draft = target.parent / f".spmdsim.{secrets.token_hex(4)}"
+    draft = target.parent / f".spmdsim.{os.urandom(4).hex()}"
     try:
         if path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
             path.write_bytes(data)
