@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, KeysView
+from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
 from typing import NamedTuple
 
 import networkx as nx
@@ -64,7 +64,8 @@ class Graph(nx.MultiDiGraph):
 
     def users(self, value: Value) -> list[Instruction | None]:
         """One for each use. None is a region's return."""
-        return [use.op for use in self.uses(value)]
+        readers = (reader for reader, _ in self.readers(value) if not isinstance(reader, Value))
+        return [reader if isinstance(reader, Instruction) else None for reader in readers]
 
     def position(self, node: Node) -> int:
         return self._node[node]["order"]
@@ -87,17 +88,23 @@ class Graph(nx.MultiDiGraph):
 
     def sources(self, value: Value) -> list[Value]:
         """What the value is computed from or passed from, in the order of the slots."""
+        if value not in self._node and (op := value.producer):
+            return [*inputs_of(op)]
         edges = (pair for edges in self._pred[self.node(value)].values() for pair in edges.items())
         return [edge["value"] for _, edge in sorted(edges, key=lambda pair: pair[0])]
 
     def derived(self, value: Value) -> list[Value]:
         """What is computed or passed directly from the value."""
         found: list[Value] = []
-        for reader, _ in self.readers(value):
-            if isinstance(reader, Value):
-                found.append(reader)
-            elif isinstance(reader, Instruction) and not has_edges(reader):
-                found += reader.results
+        readers = self._succ.get(value)
+        for reader, edges in (self._succ[value.producer] if readers is None else readers).items():
+            if type(reader) is Instruction and not has_edges(reader):
+                made = reader.results
+            else:
+                made = [reader] if type(reader) is Value else []
+            for edge in edges.values():
+                if edge["value"] is value:
+                    found += made
         return found
 
     def upstream(self, values: Iterable[Value], through: Through = bool, most: float = math.inf) -> Slice:
@@ -132,20 +139,19 @@ class Graph(nx.MultiDiGraph):
             self._add(param, region)
         for op in region.instructions:
             self._add_op(op, region)
-        self._add(region, region)
+        self._add(region, region, region.outputs)
         self._node[region]["owner"] = owner
-        self._connect(region.outputs, region)
 
     def _add_op(self, op: Instruction, region: Region) -> None:
-        is_boundary = has_edges(op)
-        for inner in op.regions if is_boundary else ():
+        if not has_edges(op):
+            self._add(op, region, inputs_of(op))
+            return
+        for inner in op.regions:
             self._add_region(inner, op)
-        self._add(op, region)
-        self._connect(op.operands if is_boundary else inputs_of(op), op)
-        if is_boundary:
-            for result in op.results:
-                self._add(result, region)
-            self._add_boundary(op)
+        self._add(op, region, op.operands)
+        for result in op.results:
+            self._add(result, region)
+        self._add_boundary(op)
 
     def _add_boundary(self, op: Instruction) -> None:
         for edge in entry_edges(op) + exit_edges(op):
@@ -154,17 +160,21 @@ class Graph(nx.MultiDiGraph):
 
     # These two are `add_node` and `add_edge` without their checks, which took half the time of a build.
 
-    def _add(self, node: Node, region: Region) -> None:
-        self._node[node] = {"order": len(self._node), "region": region}
+    def _add(self, node: Node, region: Region, reads: Sequence[Value] = ()) -> None:
+        nodes = self._node
+        nodes[node] = {"order": len(nodes), "region": region}
         self._succ[node], self._pred[node] = {}, {}
+        if reads:
+            self._connect(reads, node)
 
-    def _connect(self, values: list[Value], reader: Node) -> None:
-        incoming = self._pred[reader]
+    def _connect(self, values: Sequence[Value], reader: Node) -> None:
+        incoming, outgoing = self._pred[reader], self._succ
         for slot, value in enumerate(values):
-            source = value if value in self._node else value.producer
-            if source not in incoming:
-                incoming[source] = self._succ[source][reader] = {}
-            incoming[source][slot] = {"value": value}
+            source = value if value in outgoing else value.producer
+            if source in incoming:
+                incoming[source][slot] = {"value": value}
+            else:
+                incoming[source] = outgoing[source][reader] = {slot: {"value": value}}
 
 
 def _reach(

@@ -46,7 +46,9 @@ def variation(
                 for result, *outputs in zip(op.results, *(branch.outputs for branch in op.regions)):
                     masks[result] = joined([op.operands[0], *outputs])
             else:
-                masks.update(dict.fromkeys(op.results, transfer(op, joined(inputs_of(op)))))
+                mask = transfer(op, joined(inputs_of(op)))
+                for result in op.results:
+                    masks[result] = mask
 
     def visit_loop(loop: Instruction) -> None:
         condition, body = loop.regions

@@ -85,7 +85,7 @@ class Mesh:
     def count(self) -> int:
         return math.prod(self.sizes.values())
 
-    @property
+    @cached_property
     def axes(self) -> Axes:
         return tuple(Axis(name, 1, size) for name, size in self.shape)
 

@@ -69,6 +69,7 @@ class Layout(NamedTuple):
     def local_size(self, shape: tuple[int, ...]) -> int:
         return math.prod(self.local_shape(shape))
 
+    @lru_cache(maxsize=2**12)  # noqa: B019, since a layout is plain data
     def as_sharding(self, mesh: Mesh) -> Sharding:
         """In the axes of `mesh` if it can express this layout, else in anonymous ones."""
         if self.device is not None:
