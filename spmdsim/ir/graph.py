@@ -1,8 +1,7 @@
 """A program's dataflow graph, on networkx. It answers every question about users, producers and slices."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence, Set
 from typing import NamedTuple
 
 import networkx as nx
@@ -16,7 +15,7 @@ Node = Instruction | Region | Value
 Slice = KeysView[Value]
 """A set of values, the nearest first."""
 
-Through = Callable[[Value], object]
+Through = Callable[[Value], object] | None
 
 
 class Use(NamedTuple):
@@ -96,10 +95,12 @@ class Graph(nx.MultiDiGraph):
     def derived(self, value: Value) -> list[Value]:
         """What is computed or passed directly from the value."""
         found: list[Value] = []
-        readers = self._succ.get(value)
-        for reader, edges in (self._succ[value.producer] if readers is None else readers).items():
-            if type(reader) is Instruction and not has_edges(reader):
+        outgoing = self._succ
+        for reader, edges in outgoing[value if value in outgoing else value.producer].items():
+            if type(reader) is Instruction:
                 made = reader.results
+                if made and made[0] in outgoing:  # they are nodes, with edges of their own
+                    continue
             else:
                 made = [reader] if type(reader) is Value else []
             for edge in edges.values():
@@ -107,13 +108,28 @@ class Graph(nx.MultiDiGraph):
                     found += made
         return found
 
-    def upstream(self, values: Iterable[Value], through: Through = bool, most: float = math.inf) -> Slice:
+    def upstream(self, values: Iterable[Value], through: Through = None, most: float = math.inf) -> Slice:
         """The backward slice: the values and their sources, but none behind a value that fails `through`."""
         return _reach(values, self.sources, through, most)
 
-    def downstream(self, values: Iterable[Value], through: Through = bool, most: float = math.inf) -> Slice:
+    def downstream(self, values: Iterable[Value], through: Through = None, most: float = math.inf) -> Slice:
         """The forward slice."""
         return _reach(values, self.derived, through, most)
+
+    def dependents(self, params: Iterable[Value], ends: Set[Value] = frozenset()) -> list[Value]:
+        """The whole forward slice of parameters, in no order. It stops at `ends`, which are parameters too.
+
+        It goes from node to node, which is several times faster than from value to value.
+        """
+        seen: set[Node] = set(params)
+        nodes, outgoing = list(seen), self._succ
+        for node in nodes:  # which grow meanwhile
+            for reader in () if node in ends else outgoing[node]:
+                if reader not in seen:
+                    seen.add(reader)
+                    nodes.append(reader)
+        plain = [node for node in nodes if type(node) is Instruction and not has_edges(node)]
+        return [node for node in nodes if type(node) is Value] + [own for op in plain for own in op.results]
 
     def redirect(self, use: Use, new: Value) -> None:
         """Make a use read another value, in the program as in the graph."""
@@ -144,7 +160,7 @@ class Graph(nx.MultiDiGraph):
 
     def _add_op(self, op: Instruction, region: Region) -> None:
         if not has_edges(op):
-            self._add(op, region, inputs_of(op))
+            self._add(op, region, inputs_of(op) if op.regions else op.operands)
             return
         for inner in op.regions:
             self._add_region(inner, op)
@@ -181,11 +197,13 @@ def _reach(
     start: Iterable[Value], neighbours: Callable[[Value], list[Value]], through: Through, most: float
 ) -> Slice:
     found = dict.fromkeys(start)
-    queue = deque(found)
-    while queue and len(found) < most:
-        for value in neighbours(queue.popleft()):
+    queue = list(found)
+    for nearest in queue:  # which grows meanwhile
+        if len(found) >= most:
+            break
+        for value in neighbours(nearest):
             if value not in found:
                 found[value] = None
-                if through(value):
+                if through is None or through(value):
                     queue.append(value)
     return found.keys()

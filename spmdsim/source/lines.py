@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise, takewhile
+from itertools import pairwise, takewhile
 
 from spmdsim.ir.instruction import Frame, Instruction
 from spmdsim.ir.module import Module
@@ -20,7 +20,8 @@ class SourceLines:
 
     def __init__(self, module: Module) -> None:
         self._graph, self._packages = module.graph, module.user_packages
-        ops = list(module.main.walk())
+        # Many ops share one stack object, and to hash a stack takes a step for each frame.
+        ops = {(id(op.location.frames), op.key): op for op in module.main.walk()}.values()
         stacks = set(map(_without_repeats, {op.location.frames for op in ops}))
         self._lines: dict[_Function, set[int]] = defaultdict(set)
         self._callers: dict[_Function, set[Frame]] = defaultdict(set)
@@ -40,7 +41,9 @@ class SourceLines:
 
     def of(self, op: Instruction | None) -> Stack:
         """Innermost first. An op in one of JAX's own jitted functions has no line, so it takes its call's."""
-        placed = next((own for own in self.around(op) if is_in_python(own.location.frames)), op)
+        placed = op and (op.origin or op)
+        if placed and not is_in_python(placed.location.frames):
+            placed = next((own for own in self.around(op) if is_in_python(own.location.frames)), op)
         return self._choose(placed.location.frames, placed) if placed else ()
 
     def around(self, op: Instruction | None) -> Iterator[Instruction]:
@@ -52,7 +55,7 @@ class SourceLines:
     def _choose(self, stack: Stack, op: Instruction) -> Stack:
         """A line in a library leads, if the user's own line stands for many of its matmuls."""
         key = stack, op.traits.annotation
-        if key not in self._chosen:
+        if (chosen := self._chosen.get(key)) is None:
             inside, own = self._split(_without_repeats(stack))
             chosen = self._up_to_caller(own, skip_wrappers=op.traits.annotation)
             is_model = len(self._matmuls.get(own[0] if own else None, ())) > 1
@@ -60,7 +63,7 @@ class SourceLines:
                 is_whole_model = is_model and len(self._matmuls.keys() - {None}) == 1
                 chosen = self._up_to_caller(inside, True)[-1:] + (() if is_whole_model else chosen[:1])
             self._chosen[key] = chosen
-        return self._chosen[key]
+        return chosen
 
     def _split(self, stack: Stack) -> tuple[Stack, Stack]:
         """The frames in libraries that lie inside all of the user's, and the user's."""
@@ -106,7 +109,8 @@ def _function(frame: Frame) -> _Function:
 
 def _without_repeats(stack: Stack) -> Stack:
     """A lambda shares its line with its caller, and JAX repeats a loop's callers after those of its body."""
-    return tuple(dict.fromkeys(frame for _, (*_, frame) in groupby(stack, lambda frame: frame[:2])))
+    last = [own for own, caller in pairwise(stack) if own.line != caller.line or own.file != caller.file]
+    return tuple(dict.fromkeys([*last, *stack[-1:]]))
 
 
 def count_as_users(module: Module, packages: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spmdsim.ir.graph import Graph
-from spmdsim.ir.instruction import Frame, Instruction, Value
+from spmdsim.ir.instruction import Frame, Instruction, Region, Value
 from spmdsim.source.scopes import read_scope
 
 _PACKAGES = re.compile(r"(?:^|/)(?:site|dist)-packages/")
@@ -45,34 +45,48 @@ class Variables:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._statements = cache(_statements)
+        self._statements, self._assignment = cache(_statements), cache(self._find_assignment)
 
     def of(self, value: Value) -> Variable | None:
         op = value.producer
         if op is None or len(op.results) != 1 or op not in self._graph or not _is_written(op):
             return None
-        stack = op.location.frames[::-1]
+        if (found := self._assignment(op.location.frames)) is None:
+            return None
+        stack, (depth, lines, variable) = op.location.frames[::-1], found
+        is_private = all(_is_within(other, stack, depth, lines) for other in self._readers(value))
+        return None if is_private else variable
+
+    def _find_assignment(self, frames: tuple[Frame, ...]) -> tuple[int, range, Variable] | None:
+        """The innermost that the stack passes through: its depth, its statement's lines, and its variable."""
+        stack = frames[::-1]
         for depth in reversed(range(min(self._outside, len(stack) - 1), len(stack))):
             frame = stack[depth]
             lines, function, name = self._statements(frame.file).get(frame.line, (range(0), "", ""))
             if name and frame.function.rpartition(".")[2] in ("", function):
-                is_private = all(_is_within(other, stack, depth, lines) for other in self._readers(value))
-                return None if is_private else Variable(name, frame)
+                return depth, lines, Variable(name, frame)
         return None
 
     @cached_property
     def _outside(self) -> int:
         """The frames that all ops share lead up to the traced function: `lowered = jit(f).lower(x)`."""
-        ops = (node for node in self._graph if isinstance(node, Instruction) and _is_written(node))
-        levels = zip(*(frames[::-1] for frames in {op.location.frames for op in ops}))
+        stacks: dict[int, tuple[Frame, ...]] = {}  # many ops share one stack object
+        for op in self._graph:
+            if type(op) is Instruction and id(op.location.frames) not in stacks and _is_written(op):
+                stacks[id(op.location.frames)] = op.location.frames
+        levels = zip(*(frames[::-1] for frames in set(stacks.values())))
         return len(list(takewhile(lambda frames: len(set(frames)) == 1, levels)))
 
     def _readers(self, value: Value) -> Iterator[tuple[Frame, ...]]:
         """Their stacks, outermost first. A return has none, and that of a call is not in the source."""
-        for use in self._graph.uses(value):
-            op = use.op or self._graph.owner(self._graph.home(use.user))
-            if op is None or (_is_written(op) and (use.op or op.op != "call")):
-                yield use.op.location.frames[::-1] if use.op else ()
+        for reader, _ in self._graph.readers(value):
+            if isinstance(reader, Instruction):
+                if _is_written(reader):
+                    yield reader.location.frames[::-1]
+            elif isinstance(reader, Region):
+                owner = self._graph.owner(reader)
+                if owner is None or (_is_written(owner) and owner.op != "call"):
+                    yield ()
 
 
 def _is_written(op: Instruction) -> bool:
