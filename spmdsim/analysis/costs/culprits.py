@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from spmdsim.analysis.costs.traffic import Collective, axes_along
@@ -10,8 +10,9 @@ from spmdsim.analysis.naming import Names
 from spmdsim.analysis.shardings.provenance import Provenance
 from spmdsim.ir import Frame, Instruction, Value
 from spmdsim.ir.ops import linear_operands
-from spmdsim.propagation import rule_for
-from spmdsim.sharding import Axes, Axis, Sharding
+from spmdsim.propagation import Rule, rule_for
+from spmdsim.propagation.rule import RuleCache
+from spmdsim.sharding import Axes, Axis, Mesh, Sharding
 from spmdsim.source.scopes import read_scope
 from spmdsim.spmd.builder import Cause
 from spmdsim.spmd.program import DeviceProgram
@@ -58,13 +59,25 @@ def _origins_before(collective: Instruction) -> Iterator[Instruction]:
                 queue.append(value.producer)
 
 
-def _factors_along(op: Instruction, value: Value, axes: Axes) -> set[int]:
+def _factors_along(rule: Rule | None, op: Instruction, value: Value, axes: Axes) -> set[int]:
     """The factors of the op's rule that the axes split in one of its tensors."""
-    rule, tensors = rule_for(op), [*op.operands, *op.results]
+    tensors = [*op.operands, *op.results]
     if rule is None or value.sharding is None or value not in tensors:
         return set()
     dims = zip(rule.tensors[tensors.index(value)], value.sharding.dims)
     return {factors[0] for factors, dim in dims if any(a.overlaps(b) for a in dim.axes for b in axes)}
+
+
+def _placed_along(mesh: Mesh, sharding: Sharding, axes: Axes) -> list[tuple[int, Axis]]:
+    """Each axis of the sharding that may overlap one of `axes` of the mesh, with its dim."""
+    found = []
+    for index, dim in enumerate(sharding.dims):
+        for axis in dim.axes:
+            other = sharding.mesh
+            own = (axis,) if other == mesh else mesh.axes_for(other.digits([axis]), other.device_ids)
+            if own is None or any(part.overlaps(wanted) for part in own for wanted in axes):
+                found.append((index, axis))
+    return found
 
 
 class Tracer:
@@ -73,6 +86,7 @@ class Tracer:
         self._mesh = mesh = program.source.mesh
         self._axes = cache(lambda attrs: axes_along(attrs, mesh))
         self._spelled = cache(lambda layout: layout and layout.as_sharding(mesh))
+        self._placed_along, self._rules = cache(partial(_placed_along, mesh)), RuleCache(rule_for)
         self._results = dict(zip(program.module.main.outputs, program.source.results))
 
     def trace(self, collective: Collective) -> Blamed:
@@ -135,13 +149,15 @@ class Tracer:
 
     def _root(self, values: Iterable[Value], axes: Axes, besides: Value | None = None) -> Value | None:
         """The annotation that put one of `axes` on one of the values. One on a value itself goes first."""
-        found = None
+        found, provenance = None, self._provenance
         for value in values:
-            for root in self._provenance.roots(value) if self._provenance else ():
-                if root.annotation is not besides and self._overlaps(root.axis, value, axes):
-                    if root.annotation is value:
-                        return value
-                    found = found or root.annotation
+            if provenance and value.sharding:
+                for dim, axis in self._placed_along(value.sharding, axes):
+                    annotation = provenance.trail(value, dim, axis).annotation
+                    if annotation is not besides:
+                        if annotation is value:
+                            return value
+                        found = found or annotation
             declared = value.declared
             if (
                 declared
@@ -150,11 +166,6 @@ class Tracer:
             ):
                 return value
         return found
-
-    def _overlaps(self, axis: Axis, value: Value, axes: Axes) -> bool:
-        mesh = value.sharding.mesh if value.sharding else self._mesh
-        own = (axis,) if mesh == self._mesh else self._mesh.axes_for(mesh.digits([axis]), mesh.device_ids)
-        return own is None or any(part.overlaps(other) for part in own for other in axes)
 
     def _conflicting(
         self, op: Instruction, cause: Cause, axes: Axes, annotation: Value | None
@@ -172,8 +183,9 @@ class Tracer:
         others = [*origin.operands, *origin.results] if origin and not origin.regions else []
         others = [value for value in others if value is not cause.value]
         if origin and cause.value and len(others) > 1:
-            own = _factors_along(origin, cause.value, axes)
-            differing = [value for value in others if _factors_along(origin, value, axes) != own]
+            rule = self._rules.of(origin)
+            own = _factors_along(rule, origin, cause.value, axes)
+            differing = [value for value in others if _factors_along(rule, origin, value, axes) != own]
             if found := self._root(differing, axes, annotation):
                 return found
         return self._root(others, axes, annotation)

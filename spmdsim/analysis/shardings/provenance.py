@@ -55,10 +55,8 @@ class Root:
         return hops[::-1]
 
 
-class _Place(NamedTuple):
-    value: Value
-    dim: int
-    axis: Axis
+_Place = tuple[Value, int, Axis]
+"""An axis on a dim of a value."""
 
 
 class Provenance(Generic[P]):
@@ -79,22 +77,26 @@ class Provenance(Generic[P]):
         return [self.root(value, index, axis) for index, dim in enumerate(dims) for axis in dim.axes]
 
     def root(self, value: Value, dim: int, axis: Axis) -> Root:
+        trail = self.trail(value, dim, axis)
+        return Root(dim, axis, trail.annotation, self.declared(trail.annotation), trail)
+
+    def trail(self, value: Value, dim: int, axis: Axis) -> Trail:
         """An axis that arrived in parts is traced by the part that came first."""
-        start = place = _Place(self.owner(value), dim, axis)
+        start = place = (self.owner(value), dim, axis)
         pending: dict[_Place, Hop] = {}
         while place not in self._trails:
             arrival = None if place in pending else self._arrival(place)
             if arrival is None:
-                self._trails[place] = Trail(place.value)
+                self._trails[place] = Trail(place[0])
                 pending.pop(place, None)
             else:
-                pending[place], part = arrival
-                place = _Place(self.owner(pending[place].source), pending[place].source_dim, part)
+                hop, part = arrival
+                pending[place] = hop
+                place = (self.owner(hop.source), hop.source_dim, part)
         trail = self._trails[place]
         for place, hop in reversed(pending.items()):
             trail = self._trails[place] = Trail(trail.annotation, hop, trail)
-        trail = self._trails[start]
-        return Root(dim, axis, trail.annotation, self.declared(trail.annotation), trail)
+        return self._trails[start]
 
     def declared(self, value: Value) -> Sharding | None:
         """The value's annotation. That of a manual region's parameter is its in-sharding."""
@@ -117,8 +119,9 @@ class Provenance(Generic[P]):
             if before and before.dims and any(map(axis.overlaps, before.dims[dim].axes)):
                 break
             for offer in accepted:
-                part = next(filter(axis.overlaps, offer.axes), None)
-                if part and (offer.target, offer.target_dim) == (index, dim):
+                if offer.target != index or offer.target_dim != dim:
+                    continue
+                if part := next(filter(axis.overlaps, offer.axes), None):
                     if tensors[index] is not value:
                         return Hop(None, tensors[index], dim, value, dim, step, is_group=True), axis
                     return Hop(op, tensors[offer.source], offer.source_dim, value, dim, step), part
