@@ -2,13 +2,13 @@
 
 import heapq
 import math
-from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
 from spmdsim.analysis.costs.fusion.kernels import Fusion, Kernel, Kind
-from spmdsim.ir import Region, Value
+from spmdsim.ir import Instruction, Region, Value
 
 _GREEDY_HANDICAP = 1.5
 """Hiding latency undoes much of what the greedy order saves, so it counts only where it saves a third."""
@@ -61,47 +61,51 @@ def _with_gradients_sent_last(order: list[Kernel]) -> list[Kernel]:
 
 
 class _Dependencies:
-    """Kernels go by their index, and sizes are of what the region itself allocates."""
+    """Kernels go by their index, as do the values that the region itself allocates."""
 
     def __init__(self, region: Region, fusion: Fusion, peaks: dict[Region, int]) -> None:
         kernels = fusion.kernels[region]
-        makers = {value: index for index, kernel in enumerate(kernels) for value in kernel.outputs}
-        self._before = [list({makers[v]: None for v in kernel.reads if v in makers}) for kernel in kernels]
+        self._before: list[list[int]] = []
         self._after: list[list[int]] = [[] for _ in kernels]
-        for index, earlier in enumerate(self._before):
-            for maker in earlier:
-                self._after[maker].append(index)
-        self._roots = [makers[value] for value in map(fusion.stored, region.outputs) if value in makers]
-
-        self._inside = [
-            max([peaks.get(inner, 0) for inner in own.root.regions], default=0) for own in kernels
-        ]
-        self._sizes: dict[Value, int] = {}
+        self._inside = [_most_inside(own.root, peaks) if own.root.regions else 0 for own in kernels]
         self._defined = [0] * len(kernels)
-        self._reads: list[list[Value]] = []
-        self._readers: dict[Value, list[int]] = defaultdict(list)
-        passed: dict[Value, Value] = {}
+        self._reads: list[list[int]] = []
+        self._sizes: list[int] = []
+        self._readers: list[list[int]] = []
+        makers = {value: index for index, kernel in enumerate(kernels) for value in kernel.outputs}
+        allocated: dict[Value, int] = {}
         for index, kernel in enumerate(kernels):
-            behind = [passed.get(value, value) for value in kernel.reads]
-            self._reads.append([value for value in dict.fromkeys(behind) if value in self._sizes])
-            for value in self._reads[-1]:
-                self._readers[value].append(index)
+            earlier, reads = dict[int, None](), dict[int, None]()
+            for value in kernel.reads:
+                if (maker := makers.get(value)) is not None and maker not in earlier:
+                    earlier[maker] = None
+                    self._after[maker].append(index)
+                if (number := allocated.get(value)) is not None and number not in reads:
+                    reads[number] = None
+                    self._readers[number].append(index)
+            self._before.append([*earlier])
+            self._reads.append([*reads])
             if kernel.kind is Kind.BARRIER:
-                for result, operand in zip(kernel.root.results, map(fusion.stored, kernel.root.operands)):
-                    passed[result] = passed.get(operand, operand)
+                passed = zip(kernel.root.results, map(fusion.stored, kernel.root.operands))
+                allocated.update({result: allocated[own] for result, own in passed if own in allocated})
                 continue
             for value in kernel.outputs:
                 if value not in fusion.on_host:
-                    self._sizes[value] = value.type.nbytes
-                    self._defined[index] += self._sizes[value]
-        self._read_bytes = [sum([self._sizes[value] for value in values]) for values in self._reads]
-        for value in map(fusion.stored, region.outputs):
-            self._readers[passed.get(value, value)].append(-1)
+                    allocated[value] = len(self._sizes)
+                    self._sizes.append(size := value.type.nbytes)
+                    self._readers.append([])
+                    self._defined[index] += size
+        self._read_bytes = [sum(map(self._sizes.__getitem__, values)) for values in self._reads]
+        returned = list(map(fusion.stored, region.outputs))
+        self._roots = [makers[value] for value in returned if value in makers]
+        for value in returned:
+            if value in allocated:
+                self._readers[allocated[value]].append(-1)
 
     def greedy(self) -> list[int]:
         """XLA's list scheduler: next is whatever frees most, then what has most users, then the newest."""
-        unread = {value: len(readers) for value, readers in self._readers.items()}
-        waiting = [len(earlier) for earlier in self._before]
+        unread = list(map(len, self._readers))
+        waiting = list(map(len, self._before))
         ready: list[tuple[float, int, int, int]] = []
         order: dict[int, None] = {}
         tickets = count()
@@ -131,17 +135,17 @@ class _Dependencies:
 
     def depth_first(self) -> list[int]:
         """From the results back, first through the operand with most sharing behind it, then most bytes."""
-        weights: list[tuple[int, int]] = []
-        total = 0
-        for index, earlier in enumerate(self._before):
-            total += self._defined[index]
-            users = max(len(self._after[index]) - 1, 0) + sum([weights[maker][0] for maker in earlier])
-            size = self._defined[index] + sum([weights[maker][1] for maker in earlier])
-            weights.append((min(users, len(self._before)), min(size, total)))
+        weights: list[tuple[int, int, int]] = []
+        total, most_users = 0, len(self._before)
+        for index, (earlier, later, size) in enumerate(zip(self._before, self._after, self._defined)):
+            total += size
+            users = len(later) - 1 if later else 0
+            for maker in earlier:
+                users += weights[maker][0]
+                size += weights[maker][1]
+            weights.append((min(users, most_users), min(size, total), -index))
 
-        def heaviest_last(kernels: list[int]) -> list[int]:
-            return sorted(kernels, key=lambda index: (weights[index], -index))
-
+        heaviest_last = partial(sorted, key=weights.__getitem__)
         stack = [index for index, later in enumerate(self._after) if not later] + heaviest_last(self._roots)
         order: dict[int, None] = {}
         entered = set()
@@ -156,7 +160,9 @@ class _Dependencies:
     def with_small_early(self, order: list[int]) -> list[int]:
         """A reduction runs as soon as it can, since XLA fuses it with the others that read its operand."""
         small = _SMALL_SHARE * max(self._defined, default=0)
-        waiting = [len(earlier) for earlier in self._before]
+        sizes = zip(self._defined, self._read_bytes)
+        is_small = [defined <= small and defined <= read for defined, read in sizes]
+        waiting = list(map(len, self._before))
         done: dict[int, None] = {}
         for first in order:
             stack = [] if first in done else [first]
@@ -164,18 +170,23 @@ class _Dependencies:
                 done[index := stack.pop()] = None
                 for later in self._after[index]:
                     waiting[later] -= 1
-                    if not waiting[later] and self._defined[later] <= min(small, self._read_bytes[later]):
+                    if not waiting[later] and is_small[later]:
                         stack.append(later)
         return list(done)
 
     def peak(self, order: Iterable[int]) -> int:
-        unread = {value: len(readers) for value, readers in self._readers.items()}
+        unread, sizes = list(map(len, self._readers)), self._sizes
         held = most = 0
         for index in order:
             held += self._defined[index]
-            most = max(most, held + self._inside[index])
+            if held + self._inside[index] > most:
+                most = held + self._inside[index]
             for value in self._reads[index]:
                 unread[value] -= 1
                 if not unread[value]:
-                    held -= self._sizes[value]
+                    held -= sizes[value]
         return most
+
+
+def _most_inside(op: Instruction, peaks: dict[Region, int]) -> int:
+    return max([peaks.get(inner, 0) for inner in op.regions])

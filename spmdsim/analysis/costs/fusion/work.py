@@ -24,17 +24,20 @@ class Work:
         self._add(program.module.main)
 
     def _add(self, region: Region) -> None:
-        views, ops = self.views, dict[Instruction, Kind]()
+        views, ops, minor = self.views, dict[Instruction, Kind](), self._minor.keys()
         for op in region.instructions:
             if kind := self._kind_of(op):
-                if kind is Kind.OPAQUE and op.traits.control_flow:
+                if op.regions and kind is Kind.OPAQUE and op.traits.control_flow:
                     self._add_regions(op)
                 ops[op] = kind
             else:
                 for result, operand in zip(op.results, op.operands):
                     views[result] = views.get(operand, operand)
             if not self._is_tpu:  # whose matmuls read and write any order
-                self._lay_out(op, kind)
+                if kind is None and (_reorders(op) or not self.transposed.isdisjoint(op.operands)):
+                    self.transposed.update(op.results)
+                if kind is Kind.MATRIX or not minor.isdisjoint(op.operands):
+                    self._lay_out(op, kind)
             elif op.op == "concatenate":  # it becomes pads, and a TPU fuses no slice into a pad
                 parts = (views.get(value, value) for value in op.operands)
                 self.copied.update(part for part in parts if part.producer and part.producer.op == "slice")
@@ -46,8 +49,6 @@ class Work:
         A dim goes by its place among those longer than 1, which a reshape that adds or drops such dims keeps.
         """
         minor = self._minor
-        if kind is None and (_reorders(op) or not self.transposed.isdisjoint(op.operands)):
-            self.transposed.update(op.results)
         if kind is Kind.MATRIX and op.result.type.size > 1:
             minor[op.result] = len(_long_dims(op.result)) - 1
         elif kind in (None, Kind.LOOP) and (known := [value for value in op.operands if value in minor]):
@@ -57,7 +58,9 @@ class Work:
                 minor[op.result] = _long_dims(op.result).index(dim)
             elif last.shape == op.result.shape or _long_sizes(last) == _long_sizes(op.result):
                 minor[op.result] = minor[last]
-                self.copied.update([self.views.get(own, own) for own in known if minor[own] != minor[last]])
+                for own in known:
+                    if minor[own] != minor[last]:
+                        self.copied.add(self.views.get(own, own))
 
     def _add_regions(self, op: Instruction) -> None:
         if op.op == "while":
