@@ -1,9 +1,12 @@
 """The phrases, units and layout that the reports of `plan` and `diff` share."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.padding import Padding
+from rich.segment import Segment
+from rich.table import Table
 from rich.text import Text
 
 from spmdsim.report.console import axes_text, size_text
@@ -15,7 +18,31 @@ Part = tuple[RenderableType, int]
 
 def show(console: Console, part: RenderableType, indent: int = 0) -> None:
     """Print with a margin that wrapped lines keep too."""
-    console.print(Padding(part, (0, 0, 0, indent), expand=False))
+    console.print(_indented(part, indent, console.width))
+
+
+def _indented(part: RenderableType, indent: int, width: int) -> RenderableType:
+    """rich's `Padding` lays its content out twice, which a table or a single line does not need."""
+    is_line = isinstance(part, Text) and part.plain.isprintable() and 0 < part.cell_len <= width - indent
+    if is_line or (isinstance(part, Table) and part.row_count):
+        return _Indented(part, indent)
+    return Padding(part, (0, 0, 0, indent), expand=False)
+
+
+@dataclass(frozen=True)
+class _Indented:
+    part: RenderableType
+    indent: int
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if isinstance(self.part, Text):
+            lines = [list(Text().append(self.part).render(console))]
+        else:
+            narrower = options.update_width(options.max_width - self.indent)
+            lines = console.render_lines(self.part, narrower, pad=False)
+        margin = [Segment(" " * self.indent)] * bool(self.indent)
+        for line in lines:
+            yield from (*margin, *line, Segment.line())
 
 
 def show_heading(console: Console, heading: str, style: str = "bold") -> None:
@@ -27,8 +54,8 @@ def show_sections(console: Console, *sections: tuple[str, Iterable[Part]]) -> No
     for heading, parts in sections:
         if shown := list(parts):
             show_heading(console, heading)
-            for part, indent in shown:
-                show(console, part, indent)
+            width = console.width
+            console.print(Group(*[_indented(part, indent, width) for part, indent in shown]))
 
 
 def show_notes(console: Console, notes: Sequence[str]) -> None:
