@@ -7,10 +7,11 @@ from functools import cache
 
 from spmdsim.analysis.roles import Roles, is_matmul
 from spmdsim.ir import Instruction, Module, Value
-from spmdsim.source.lines import SourceLines, is_in_python
+from spmdsim.source.lines import SourceLines, Stack, is_in_python
 from spmdsim.source.paths import short_names
 from spmdsim.source.scopes import Phase, Scope, read_scope
 from spmdsim.source.variables import Variables
+from spmdsim.spmd.program import DeviceProgram
 
 _NUMBER = re.compile(r"(\d+)")
 _NUMBERED_WORD = re.compile(r"[A-Za-z_]*\d+")
@@ -41,34 +42,36 @@ def noun(op: Instruction) -> str:
 class Names:
     """For one global program. An op or a value of a per-device program goes by its origin's name."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, plan: DeviceProgram | None = None) -> None:
+        """With the module's `plan`, the roles of a repeated layer's values are worked out once."""
         self._graph = module.graph
-        self.roles = Roles(module)
+        self.roles = Roles(module, plan)
         self._lines = SourceLines(module)
         self._signature = {value: value.name for value in (*module.main.params, *module.results)}
         self._signature |= short_names(module)
         words = {word for value in module.main.params for word in _NUMBERED_WORD.findall(value.name)}
         variants = Counter(_NUMBER.sub("0", word) for word in words)
-        self._own_numbers = {
-            word for word in words if word[0].isalpha() and variants[_NUMBER.sub("0", word)] < 3
-        }
-        """`wi_0` and `wi_1` are two weights, not two layers."""
+        # `wi_0` and `wi_1` are two weights, not two layers.
+        own_numbers = {word for word in words if word[0].isalpha() and variants[_NUMBER.sub("0", word)] < 3}
         self.variable = cache(Variables(self._graph).of)
-        self.name = cache(self._name)
+        self.name, self.family = cache(self._name), cache(self._family)
+        self._spelled_lines, self._stem_of = cache(_spelled_lines), cache(self._without_layers)
+        self._word_stem = cache(lambda word: word if word in own_numbers else _NUMBER.sub("0", word))
 
     # Ops.
 
     def source(self, op: Instruction | None) -> tuple[str, ...]:
         """The lines that tell the op apart, innermost first."""
-        return tuple(map(str, self._lines.of(op)))
+        return self._spelled_lines(self._lines.of(op))
 
     def site(self, op: Instruction | None) -> tuple[str, ...]:
         """`source`, unless that is a line of the module's text, which no two layers share."""
-        return self.source(op) if is_in_python(self._lines.of(op)) else ()
+        frames = self._lines.of(op)
+        return self._spelled_lines(frames) if is_in_python(frames) else ()
 
     def phase(self, op: Instruction | None) -> Phase:
         found = {scope.phase for scope in self._scopes(op)}
-        return next((phase for phase in _PHASES if phase in found), "")
+        return found.pop() if len(found) == 1 else next((phase for phase in _PHASES if phase in found), "")
 
     def definition(self, value: Value) -> Instruction | None:
         """The op that makes a value, or whose region takes it. Arguments and results have none."""
@@ -146,12 +149,12 @@ class Names:
 
     def stem(self, value: Value) -> str:
         """The value's name, with the numbers that tell layers apart made equal."""
-        return _NUMBERED_WORD.sub(
-            lambda word: word[0] if word[0] in self._own_numbers else _NUMBER.sub("0", word[0]),
-            self.name(value),
-        )
+        return self._stem_of(self.name(value))
 
-    def family(self, value: Value) -> Hashable:
+    def _without_layers(self, name: str) -> str:
+        return _NUMBERED_WORD.sub(lambda word: self._word_stem(word[0]), name)
+
+    def _family(self, value: Value) -> Hashable:
         """Equal for values that differ only in the numbers in their names, as those of two layers do."""
         site = self.site(self.definition(value))
         return self.stem(value), value in self._signature, value.type, value.declared, site
@@ -164,7 +167,7 @@ class Names:
 
     def label(self, family: Sequence[Value]) -> str:
         """The family's `pattern`, unless that would only be MLIR's numbering."""
-        names = [self.name(value) for value in family]
+        names = list(dict.fromkeys(map(self.name, family)))
         name = pattern(names)
         return f"{names[0]}, ..." if name != names[0] and _GENERATED.fullmatch(names[0].lstrip("%")) else name
 
@@ -186,6 +189,10 @@ def pattern(names: Sequence[str]) -> str:
     """One name for several, with `*` for each number that varies: `blocks[*]['down']`."""
     columns = zip(*map(_NUMBER.split, names))
     return "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
+
+
+def _spelled_lines(frames: Stack) -> tuple[str, ...]:
+    return tuple(map(str, frames))
 
 
 def _spelled(name: str) -> str:

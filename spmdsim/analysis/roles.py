@@ -5,20 +5,39 @@ It works on a global program and on a per-device one, since a collective only mo
 
 import math
 from collections import Counter, defaultdict
-from functools import cached_property
+from collections.abc import Callable, Iterable, Set
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
-from spmdsim.ir import Instruction, Module, TensorType, Value
-from spmdsim.ir.graph import Slice
+from spmdsim.analysis.layers import Layers, Translation
+from spmdsim.ir import Graph, Instruction, Module, TensorType, Value
 from spmdsim.source.paths import Path, path_of
 from spmdsim.source.scopes import read_scope
+from spmdsim.spmd.program import DeviceProgram
 
 _TOKEN_TYPES = ("pred", "u8", "s16", "u16", "s32", "u32", "s64", "u64")
 """Ids, masks and pixels. Quantised weights are narrower, or signed."""
 
 
+class _Ingredients(NamedTuple):
+    """What a result is made of, element by element, back to the sums and the arguments. The nearest first."""
+
+    state: list[Value]
+    """The arguments among them."""
+    from_state: list[Value]
+    others: list[Value]
+    products: list[Instruction]
+    """The ops at the far end that may apply a weight."""
+
+    def moved(self, at: Translation) -> "_Ingredients":
+        return _Ingredients(*[[*map(at, things)] for things in self])
+
+
 class Roles:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, plan: DeviceProgram | None = None) -> None:
+        """With the `plan` that the module is a part of, a repeated layer is followed once."""
         self._module, self._graph = module, module.graph
+        self._layers = Layers.of_module(module, plan)
         self._arguments = set(module.main.params)
         self._originals: dict[Value, Value] = {}
 
@@ -48,7 +67,7 @@ class Roles:
 
     def weight_operand(self, op: Instruction) -> Value | None:
         """The weight that the op applies to an activation, as a matmul, a lookup or a kernel does."""
-        if not (is_matmul(op) or op.op == "custom_call" or (op.traits.indexed and not op.traits.in_place)):
+        if not _may_apply_weight(op):
             return None
         if len(op.attrs.get("lhs_batching_dimensions", ())) > 1:
             return None  # attention, whose cache may be as fixed as a weight
@@ -59,23 +78,24 @@ class Roles:
         return max(weights, key=lambda value: value.type.size) if is_applied else None
 
     @cached_property
-    def matmuls(self) -> list[Instruction]:
-        return [op for op in self._module.main.walk() if is_matmul(op)]
+    def products(self) -> list[Instruction]:
+        """The matmuls, lookups and kernels: all that may apply a weight."""
+        return self._layers.select(lambda module: filter(_may_apply_weight, module.main.walk()))
 
     @cached_property
-    def applied(self) -> Slice:
+    def matmuls(self) -> list[Instruction]:
+        return list(filter(is_matmul, self.products))
+
+    @cached_property
+    def applied(self) -> Set[Value]:
         """All that a matmul depends on. An optimizer's state is not among it."""
-        return self._graph.upstream(value for op in self.matmuls for value in op.operands)
+        return self._layers.members(_behind_matmuls)
 
     @cached_property
     def caches(self) -> set[Value]:
         """The arguments that attention reads, or that the program writes a part of."""
-        found = []
-        for op in self._module.main.walk():
-            if op.op == "dynamic_update_slice" or (op.traits.indexed and op.traits.in_place):
-                found.append(op.operands[0])
-            elif op.traits.matrix and len(op.attrs.get("lhs_batching_dimensions", ())) > 1:
-                found += op.operands
+        users = self._layers.select(lambda module: filter(_cache_operands, module.main.walk()))
+        found = (value for op in users for value in _cache_operands(op))
         originals = set(map(self.original, found))
         return self._arguments.intersection(self.initial_argument(value) or value for value in originals)
 
@@ -101,13 +121,17 @@ class Roles:
         return sources[0] if len(sources) == 1 else None
 
     @cached_property
-    def _from_arguments(self) -> Slice:
-        return self._graph.downstream(value for value in self._module.main.params if value.shape)
+    def _from_arguments(self) -> set[Value]:
+        return self._layers.members(
+            lambda module: module.graph.dependents(value for value in module.main.params if value.shape)
+        )
 
     @cached_property
     def _activations(self) -> set[Value]:
         """The batch is the arguments that hold tokens, and then one side of each matmul that lacks it."""
-        found = set[Value]()
+        found = self._layers.members(_from_tokens)
+        carries = [value for value in self._layers.select(_carries) if value in found]
+        found.difference_update(carries)
 
         def is_new(value: Value) -> bool:
             """In a loop over steps, a weight stays a weight after its update."""
@@ -118,7 +142,7 @@ class Roles:
             found.update(batch)
             found.update([value for value in self._graph.downstream(batch, is_new) if is_new(value)])
 
-        add([value for value in self._module.main.params if value.shape and value.type.dtype in _TOKEN_TYPES])
+        add(list(filter(is_new, carries)))
         for op in self.matmuls:
             if found.isdisjoint(op.operands[:2]):
                 add(self._batch_of(op, has_batch=bool(found)))
@@ -153,7 +177,7 @@ class Roles:
 
     @cached_property
     def _reread(self) -> set[Value]:
-        products = (op for op in self._module.main.walk() if op.traits.matrix)
+        products = self._layers.select(lambda module: (op for op in module.main.walk() if op.traits.matrix))
         backward = (op for op in products if read_scope(op.location.scope).phase == "backward")
         # A scan's first layer shares its code with the others, whose inputs' gradients do need the weight.
         single = (op for op in backward if all(outer.op != "while" for outer in self._graph.enclosing(op)))
@@ -162,43 +186,88 @@ class Roles:
     @cached_property
     def _training(self) -> tuple[dict[Value, Value], dict[Value, Value]]:
         """Walk back from each result of a weight's type, element by element, to the sums that feed it."""
-        graph = self._graph
-        weights: dict[TensorType, list[Value]] = defaultdict(list)
-        for value in filter(self.is_weight, self._module.main.params):
-            if value in self.applied:
-                weights[value.type].append(value)
+        weights: dict[TensorType, dict[Value, int]] = defaultdict(dict)
+        for position, value in enumerate(self._module.main.params):
+            if self.is_weight(value) and value in self.applied:
+                weights[value.type][value] = position
+        ingredients = self._layers.entries(partial(_ingredients, set(weights)), _Ingredients.moved)
+        activations, path = self._activations, cache(path_of)
         gradients: dict[Value, Value] = {}
         updates: dict[Value, Value] = {}
         for output, result in zip(self._module.main.outputs, self._module.results):
-            if output.type not in weights or not self.is_activation(output):
+            if output.type not in weights or output not in activations:
                 continue
-            walked = graph.upstream(
-                [output], self._is_per_element, math.inf if self._is_per_element(output) else 1
-            )
-            state = {value for value in walked & self._arguments if value.shape}
-            if any(value.producer and self.weight_operand(value.producer) for value in walked):
+            state, from_state, others, products = ingredients[result]
+            if any(map(self.weight_operand, products)):
                 continue  # an activation that happens to have a weight's type
-            if weight := _weight_of(result, state, weights[output.type]):
-                updated = graph.downstream(state, walked.__contains__) & walked
-                for value in filter(self.is_activation, walked):
-                    (updates if value in updated else gradients).setdefault(value, weight)
+            if weight := _weight_of(result, state, weights[output.type], path):
+                for found, values in ((updates, from_state), (gradients, others)):
+                    for value in values:
+                        if value in activations and value not in found:
+                            found[value] = weight
         return gradients, updates
-
-    def _is_per_element(self, value: Value) -> bool:
-        op = value.producer
-        if op is None or self._graph.node(value) is value:
-            return bool(value.shape)
-        if op.op == "reduce":  # the transpose of a broadcast sums over dims of size 1 in a step of their own
-            return bool(value.shape) and value.type.size == op.operands[0].type.size
-        is_stacking = op.op in ("concatenate", "dynamic_update_slice")
-        return bool(value.shape) and (
-            op.traits.elementwise or op.traits.collective or is_stacking or _copies(op)
-        )
 
 
 def is_matmul(op: Instruction) -> bool:
     """An einsum that sums over nothing, such as a norm's `...k,k->...k`, is only a product."""
     return op.traits.matrix and op.attrs.get("lhs_contracting_dimensions") != ()
+
+
+def _behind_matmuls(module: Module) -> Iterable[Value]:
+    return module.graph.upstream(value for op in module.main.walk() if is_matmul(op) for value in op.operands)
+
+
+def _may_apply_weight(op: Instruction) -> bool:
+    traits = op.traits
+    if op.op == "custom_call" or (traits.indexed and not traits.in_place):
+        return True
+    return traits.matrix and is_matmul(op)
+
+
+def _cache_operands(op: Instruction) -> list[Value]:
+    traits = op.traits
+    if op.op == "dynamic_update_slice" or (traits.indexed and traits.in_place):
+        return op.operands[:1]
+    return op.operands if traits.matrix and len(op.attrs.get("lhs_batching_dimensions", ())) > 1 else []
+
+
+def _from_tokens(module: Module) -> Iterable[Value]:
+    """As far as the loops' carries. Whether one of those is a weight depends on where it came from."""
+    tokens = [value for value in module.main.params if value.shape and value.type.dtype in _TOKEN_TYPES]
+    return module.graph.dependents(tokens, set(_carries(module)))
+
+
+def _carries(module: Module) -> list[Value]:
+    loops = (op for op in module.main.walk() if op.op == "while")
+    return [param for loop in loops for region in loop.regions for param in region.params]
+
+
+def _ingredients(types: Set[TensorType], module: Module) -> dict[Value, _Ingredients]:
+    """Of each result that has one of the types."""
+    graph, arguments, found = module.graph, set(module.main.params), {}
+    is_per_element = cache(partial(_is_per_element, graph))
+    for output, result in zip(module.main.outputs, module.results):
+        if output.type in types:
+            walked = graph.upstream([output], is_per_element, math.inf if is_per_element(output) else 1)
+            state = [value for value in walked if value in arguments and value.shape]
+            updated = graph.downstream(state, walked.__contains__)
+            found[result] = _Ingredients(
+                state,
+                [value for value in walked if value in updated],
+                [value for value in walked if value not in updated],
+                [op for value in walked if (op := value.producer) and _may_apply_weight(op)],
+            )
+    return found
+
+
+def _is_per_element(graph: Graph, value: Value) -> bool:
+    op = value.producer
+    if not value.shape or op is None or graph.node(value) is value:
+        return bool(value.shape)
+    if op.op == "reduce":  # the transpose of a broadcast sums over dims of size 1 in a step of their own
+        return value.type.size == op.operands[0].type.size
+    is_stacking = op.op in ("concatenate", "dynamic_update_slice")
+    return op.traits.elementwise or op.traits.collective or is_stacking or _copies(op)
 
 
 def _copies(op: Instruction) -> bool:
@@ -215,15 +284,22 @@ def _tree_of(argument: Value) -> Path:
     return path[: 2 if path[:1] in (("args",), ("kwargs",)) else 1]
 
 
-def _weight_of(result: Value, state: set[Value], candidates: list[Value]) -> Value | None:
-    """The weight that a result updates, or else the one whose bare gradient it is, by its path."""
+def _weight_of(
+    result: Value, state: list[Value], candidates: dict[Value, int], path: Callable[[str], Path]
+) -> Value | None:
+    """The weight that a result updates, or else the one whose bare gradient it is, by its path.
+
+    `candidates` have their positions among the arguments.
+    """
     if state:
-        return next((value for value in candidates if value in state), None)
-    end = path_of(result.name)[::-1]
+        return min(candidates.keys() & state, key=candidates.__getitem__, default=None)
+    end = path(result.name)
 
     def shared_keys(value: Value) -> int:
-        pairs = zip(end, path_of(value.name)[::-1])
-        return next((count for count, (own, other) in enumerate(pairs) if own != other), len(end))
+        for count, (own, other) in enumerate(zip(reversed(end), reversed(path(value.name)))):
+            if own != other:
+                return count
+        return len(end)
 
     best = max(candidates, key=shared_keys)
     return best if len(candidates) == 1 or shared_keys(best) else result

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from spmdsim.analysis.costs.culprits import Blamed, Tracer
 from spmdsim.analysis.costs.purposes import MIXED_EXAMPLES, Purpose, Purposes, Verdict
-from spmdsim.analysis.costs.traffic import collectives, total_bytes
+from spmdsim.analysis.costs.traffic import Collective, total_bytes
+from spmdsim.analysis.costs.variation import Varying
 from spmdsim.analysis.naming import Names
 from spmdsim.analysis.shardings.provenance import Provenance
 from spmdsim.ir import Value
@@ -36,11 +38,11 @@ class Row:
     def first(self) -> Blamed:
         return self.members[0]
 
-    @property
+    @cached_property
     def runs(self) -> int:
         return sum(member.collective.runs for member in self.members)
 
-    @property
+    @cached_property
     def bytes(self) -> float:
         return total_bytes(member.collective for member in self.members)
 
@@ -60,12 +62,15 @@ class Blame:
         return sum(row.bytes for row in self.rows)
 
 
-def blame(program: DeviceProgram, names: Names, provenance: Provenance | None) -> list[Blame]:
-    """The most costly first."""
-    found = collectives(program.module)
-    if not found:
-        return []
-    tracer, purposes = Tracer(program, names, provenance), Purposes(program, names.roles)
+def blame(
+    program: DeviceProgram,
+    found: list[Collective],
+    names: Names,
+    provenance: Provenance | None,
+    varying: Varying,
+) -> list[Blame]:
+    """For the collectives that were `found` in the program. The most costly first."""
+    tracer, purposes = Tracer(program, names, provenance), Purposes(program, names.roles, varying)
     groups: dict[Hashable, list[Blamed]] = defaultdict(list)
     for blamed in map(tracer.trace, found):
         groups[names.family(blamed.culprit) if blamed.culprit else _GROUPS.get(blamed.why)].append(blamed)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Set
 from functools import cached_property
 
 from spmdsim.analysis.costs.arithmetic import flops
-from spmdsim.analysis.costs.variation import varying_axes
+from spmdsim.analysis.costs.variation import Varying
 from spmdsim.analysis.roles import Roles
 from spmdsim.ir import Instruction, Value
 from spmdsim.ir.types import kind_of
@@ -15,11 +15,11 @@ from spmdsim.spmd.program import DeviceProgram
 class Parallelism:
     """An axis can serve two: attention takes an expert axis or a sequence axis for one of the batch."""
 
-    def __init__(self, program: DeviceProgram) -> None:
+    def __init__(self, program: DeviceProgram, varying: Varying) -> None:
         self._program = program
-        self.roles = roles = Roles(program.module)
-        self._varying: dict[Value, frozenset[str]] = defaultdict(frozenset, varying_axes(program))
-        ops = (op for op in program.module.graph if isinstance(op, Instruction) and not op.traits.indexed)
+        self.roles = roles = Roles(program.module, program)
+        self._varying: Varying = defaultdict(frozenset, varying)
+        ops = (op for op in roles.products if op in program.module.graph and not op.traits.indexed)
         self.weights = {op: weight for op in ops if op.results and (weight := roles.weight_operand(op))}
         """The weight that each matmul or kernel applies."""
         inputs = zip(program.module.main.params, program.inputs)

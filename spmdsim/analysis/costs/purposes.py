@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from spmdsim.analysis.costs.parallelism import Parallelism
 from spmdsim.analysis.costs.traffic import SUMS, Collective, effect_of
+from spmdsim.analysis.costs.variation import Varying
 from spmdsim.analysis.roles import Roles, is_matmul
 from spmdsim.ir import Instruction, Value
 from spmdsim.ir.types import kind_of
@@ -69,11 +70,11 @@ MIXED_EXAMPLES = _odd(
 class Purposes:
     """Reads the per-device program alone, so it serves shard_maps and compilers' output too."""
 
-    def __init__(self, program: DeviceProgram, roles: Roles) -> None:
+    def __init__(self, program: DeviceProgram, roles: Roles, varying: Varying) -> None:
         """`roles` are those of the global program, which show a gradient that a compiler sums piecemeal."""
-        self._gradients = {op for op, cause in program.causes.items() if cause.value in roles.gradients}
+        self._causes, self._global_roles = program.causes, roles
         self._mesh, self._graph = program.module.mesh, program.module.graph
-        self._split = Parallelism(program)
+        self._split = Parallelism(program, varying)
         self._roles = self._split.roles
         self._recovered = program.causes if program.module.is_partitioned else {}
         self._avoided_sums = program.avoided_sums
@@ -147,7 +148,7 @@ class Purposes:
         weight = next(filter(None, map(roles.gradients.get, [*op.operands, *op.results])), None)
         if (
             weight
-            or op in self._gradients
+            or ((cause := self._causes.get(op)) and cause.value in self._global_roles.gradients)
             or (is_over_batch and source and self._is_shaped_like_gradient(source))
         ):
             if effect_of(op) == "reduce_scatter":

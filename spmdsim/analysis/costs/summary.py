@@ -17,8 +17,9 @@ from spmdsim.analysis.costs.memory.timeline import Memory
 from spmdsim.analysis.costs.memory.verdict import Fit, Verdict, judge_fit
 from spmdsim.analysis.costs.timing import StepTime, step_time
 from spmdsim.analysis.costs.timing.hotspots import Hotspot, find_hotspots
-from spmdsim.analysis.costs.traffic import Collective, collectives, total_bytes
+from spmdsim.analysis.costs.traffic import Collective, collectives_of, total_bytes
 from spmdsim.analysis.costs.unpriced import Unpriced, find_unpriced
+from spmdsim.analysis.costs.variation import Varying, varying_axes
 from spmdsim.analysis.costs.warnings import Warning, find_warnings
 from spmdsim.analysis.naming import Names
 from spmdsim.analysis.shardings.provenance import Provenance
@@ -46,7 +47,7 @@ class Costs:
 
     @cached_property
     def collectives(self) -> list[Collective]:
-        return collectives(self.program.module)
+        return collectives_of(self.program)
 
     @cached_property
     def fusion(self) -> Fusion:
@@ -67,9 +68,11 @@ class Costs:
         )
 
     @cached_property
+    @building_a_graph()
     def totals(self) -> Totals:
         memory = self.program.memory or self.memory  # the compiler's own figures, where it gave them
-        return Totals(total_bytes(self.collectives), memory.peak_bytes, total_flops(self.program.module))
+        flops = total_flops(self.program.module, self.program)
+        return Totals(total_bytes(self.collectives), memory.peak_bytes, flops)
 
     @cached_property
     def time(self) -> StepTime | None:
@@ -94,11 +97,13 @@ class Costs:
 
     @cached_property
     def names(self) -> Names:
-        return Names(self.program.source)
+        return Names(self.program.source, self.program)
 
     @cached_property
     def blame(self) -> list[Blame]:
-        return blame(self.program, self.names, self._provenance)
+        if not self.collectives:
+            return []
+        return blame(self.program, self.collectives, self.names, self._provenance, self._varying)
 
     @cached_property
     def breakdown(self) -> list[Share]:
@@ -106,7 +111,9 @@ class Costs:
 
     @cached_property
     def warnings(self) -> list[Warning]:
-        return find_warnings(self.program, self.names, self._provenance)
+        if self.program.source.devices == 1:
+            return []
+        return find_warnings(self.program, self.names, self._provenance, self._varying)
 
     @cached_property
     def unpriced(self) -> list[Unpriced]:
@@ -130,6 +137,10 @@ class Costs:
     @cached_property
     def savings(self) -> list[Saving]:
         return find_savings(self.program, self.memory, self.contents, self.held, self.names)
+
+    @cached_property
+    def _varying(self) -> Varying:
+        return varying_axes(self.program)
 
     @cached_property
     def _provenance(self) -> Provenance | None:

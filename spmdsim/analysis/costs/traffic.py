@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spmdsim.analysis.layers import Layers, Translation
 from spmdsim.ir import Attrs, Instruction, Module, Region
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import WINDOWED
 from spmdsim.ir.traffic import is_bound, received_bytes
 from spmdsim.sharding import Axes, Groups, Mesh
 from spmdsim.sharding.grid import index_by_device
+from spmdsim.spmd.program import DeviceProgram
 
 SUMS = ("all_reduce", "reduce_scatter")
 
@@ -81,6 +83,18 @@ def collectives(module: Module, mesh: Mesh | None = None) -> list[Collective]:
         for op, repeats in with_repeats(module.main)
         if op.traits.collective
     ]
+
+
+def collectives_of(program: DeviceProgram) -> list[Collective]:
+    """Those of its per-device module, with a repeated layer's priced once."""
+
+    def find(own: DeviceProgram) -> dict[Instruction, Collective]:
+        return {collective.instruction: collective for collective in collectives(own.module)}
+
+    def moved(own: Collective, at: Translation) -> Collective:
+        return Collective(at(own.instruction), own.kind, own.axes, own.bytes, own.repeats)
+
+    return list(Layers.of(program).entries(find, moved).values())
 
 
 def effect_of(collective: Instruction) -> str:

@@ -1,14 +1,17 @@
 """Values that do not end up sharded as their annotations, or the ops next to them, ask."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
+from spmdsim.analysis.layers import Layers, Translation
 from spmdsim.analysis.naming import Names
 from spmdsim.ir import Value
 from spmdsim.sharding import Axis, Sharding, merge_axes, spell
 from spmdsim.spmd import Layout
 from spmdsim.spmd.program import DeviceProgram
+
+_OPERAND = "\0"
 
 
 class Unhonoured(NamedTuple):
@@ -16,20 +19,21 @@ class Unhonoured(NamedTuple):
 
     outcome: str
     remedy: str
+    operand: Value | None = None
+    """The value whose name takes the place of `_OPERAND` in the outcome."""
+
+    def moved(self, at: Translation) -> "Unhonoured":
+        return self if self.operand is None else self._replace(operand=at(self.operand))
+
+    def told(self, names: Names) -> str:
+        return self.outcome.replace(_OPERAND, names.label([self.operand])) if self.operand else self.outcome
 
 
-def find_unhonoured(program: DeviceProgram, names: Names) -> dict[Value, Unhonoured]:
-    module, bound = program.source, program.bound
-    found = {}
-    for value in (*module.main.values(), *module.results):
-        if value.declared and (fault := _against_annotation(value, program, names)):
-            found[value] = fault
-    for param in module.main.params:
-        if param in bound and (fault := _at_boundary(param, "argument", bound[param].copies, program)):
-            found.setdefault(param, fault)
-    for result, output in zip(module.results, module.main.outputs):
-        if output in bound and (fault := _at_boundary(result, "result", [bound[output].layout], program)):
-            found.setdefault(result, fault)
+def find_unhonoured(program: DeviceProgram) -> dict[Value, Unhonoured]:
+    layers = Layers.of(program)
+    found = dict(layers.entries(_against_annotations, Unhonoured.moved))
+    for value, fault in layers.entries(_at_boundaries).items():
+        found.setdefault(value, fault)
     return found
 
 
@@ -37,7 +41,25 @@ def quoted(axes: Iterable[Axis]) -> str:
     return " and ".join(dict.fromkeys(repr(axis.name) for axis in axes))
 
 
-def _against_annotation(value: Value, program: DeviceProgram, names: Names) -> Unhonoured | None:
+def _against_annotations(program: DeviceProgram) -> dict[Value, Unhonoured]:
+    annotated = (
+        value for value in (*program.source.main.values(), *program.source.results) if value.declared
+    )
+    return {value: fault for value in annotated if (fault := _against_annotation(value, program))}
+
+
+def _at_boundaries(program: DeviceProgram) -> dict[Value, Unhonoured]:
+    module, bound, found = program.source, program.bound, {}
+    for param in module.main.params:
+        if param in bound and (fault := _at_boundary(param, "argument", bound[param].copies, program)):
+            found[param] = fault
+    for result, output in zip(module.results, module.main.outputs):
+        if output in bound and (fault := _at_boundary(result, "result", [bound[output].layout], program)):
+            found[result] = fault
+    return found
+
+
+def _against_annotation(value: Value, program: DeviceProgram) -> Unhonoured | None:
     local, op = program, value.producer
     if not _meets(value.sharding, value.declared):
         outcome = f"asks for {spell.spec(value.declared)}, but gets {spell.spec(value.sharding)}"
@@ -48,17 +70,15 @@ def _against_annotation(value: Value, program: DeviceProgram, names: Names) -> U
     if (tensor := local.bound.get(value)) is None:
         if source not in local.bound or _meets(source.sharding, value.declared):
             return None
-        kept = f"{names.label([source])} stays {spell.spec(source.sharding)}"
+        kept = f"{_OPERAND} stays {spell.spec(source.sharding)}"
         outcome = f"asks for {spell.spec(value.declared)}, but nothing uses its result, and {kept}"
-        return Unhonoured(outcome, "Use the value that the constraint returns.")
+        return Unhonoured(outcome, "Use the value that the constraint returns.", source)
     step = local.reshards.get(tensor.local)
     users = local.module.graph.users(tensor.local) if step else []
     if step and step.kind == "slice" and users and all(user and user.op == "all_gather" for user in users):
         axes = quoted(tensor.layout.as_sharding(program.source.mesh).dim_axes())
-        outcome = (
-            f"splits {names.label([source])} over {axes}, and it is gathered again before any op uses it"
-        )
-        return Unhonoured(outcome, "Remove that constraint, or shard the ops around it alike.")
+        outcome = f"splits {_OPERAND} over {axes}, and it is gathered again before any op uses it"
+        return Unhonoured(outcome, "Remove that constraint, or shard the ops around it alike.", source)
     return None
 
 
@@ -98,7 +118,7 @@ def _split_further(value: Value, layouts: Sequence[Layout]) -> Iterator[tuple[in
             yield from ((dim, layout) for layout in layouts if layout.tiles(dim) > tiles)
 
 
-@cache
+@lru_cache(maxsize=2**12)
 def _meets(actual: Sharding | None, wanted: Sharding | None) -> bool:
     """Whether each dim has the axes that were asked for, and, unless it is open, no others."""
     if wanted is None or not wanted.mesh.shape:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from spmdsim.analysis.costs.traffic import holds_collective, trip_count
+from spmdsim.analysis.layers import Layers
 from spmdsim.analysis.naming import Names
 from spmdsim.ir import Instruction, Region, flops
 from spmdsim.ir.custom_calls import EVERY_TOTAL, LOCAL_LIBRARIES
@@ -38,7 +39,7 @@ class Unpriced:
 def find_unpriced(program: DeviceProgram, names: Names) -> list[Unpriced]:
     """Those that affect traffic come first."""
     alike: dict[tuple[str, CostGap, Hashable], list[Instruction]] = defaultdict(list)
-    for op, gap in _gaps_in(program.module.main):
+    for op, gap in Layers.of(program).entries(lambda own: dict(_gaps_in(own.module.main))).items():
         alike[op.key, gap, names.site(op)].append(op)
     found = []
     for (key, gap, _), ops in alike.items():

@@ -4,14 +4,21 @@ from collections.abc import Iterable
 from functools import cache
 
 from spmdsim.analysis.costs.traffic import axes_along
+from spmdsim.analysis.layers import Layers
 from spmdsim.ir import Attrs, Value
 from spmdsim.ir.variation import Mask, mask_of, variation
 from spmdsim.sharding import Axis
 from spmdsim.spmd.program import DeviceProgram
 
+Varying = dict[Value, frozenset[str]]
 
-def varying_axes(partitioned: DeviceProgram) -> dict[Value, frozenset[str]]:
+
+def varying_axes(partitioned: DeviceProgram) -> Varying:
     """It errs towards varying: along an axis that is not listed, the devices surely agree."""
+    return Layers.of(partitioned).table(_varying_axes)
+
+
+def _varying_axes(partitioned: DeviceProgram) -> Varying:
     mesh, main = partitioned.module.mesh, partitioned.module.main
     names = list(mesh.sizes)
 

@@ -3,18 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from spmdsim.analysis.costs.arithmetic import executed, flops, is_view
 from spmdsim.analysis.costs.traffic import axes_along
 from spmdsim.analysis.costs.unhonoured import find_unhonoured, quoted
-from spmdsim.analysis.costs.variation import varying_axes
+from spmdsim.analysis.costs.variation import Varying
+from spmdsim.analysis.layers import Layers, Translation
 from spmdsim.analysis.naming import Names
 from spmdsim.analysis.shardings.provenance import Provenance
-from spmdsim.ir import Instruction, Value
+from spmdsim.ir import Instruction, TensorType, Value, inputs_of
 from spmdsim.ir.ops import CUSTOM_PARTITIONING
 from spmdsim.propagation import rule_for
 from spmdsim.sharding import Sharding, spell
 from spmdsim.sharding.parse import leaves_of, parse_hlo_sharding
+from spmdsim.spmd import Layout
 from spmdsim.spmd.program import DeviceProgram
 
 LARGE_BYTES = 16 * 2**20
@@ -38,11 +42,11 @@ class Warning:
     """What one device holds of the values in question, all together."""
 
 
-def find_warnings(program: DeviceProgram, names: Names, provenance: Provenance | None) -> list[Warning]:
+def find_warnings(
+    program: DeviceProgram, names: Names, provenance: Provenance | None, varying: Varying
+) -> list[Warning]:
     """By kind, and within a kind the largest first."""
-    if program.source.devices == 1:
-        return []
-    search = _Search(program, names, provenance)
+    search = _Search(program, names, provenance, varying)
     finders = [search.rematerialized, search.regathered, search.fallbacks, search.not_honoured]
     finders += [search.replicated, search.repeated, search.padding]
     return [
@@ -50,12 +54,25 @@ def find_warnings(program: DeviceProgram, names: Names, provenance: Provenance |
     ]
 
 
+class _Padded(NamedTuple):
+    holder: Value
+    """The first padded value that has this very shard."""
+    shard: TensorType
+    layout: Layout
+    share: float
+
+    def moved(self, at: Translation) -> "_Padded":
+        return _Padded(at(self.holder), self.shard, self.layout, self.share)
+
+
 class _Search:
-    def __init__(self, program: DeviceProgram, names: Names, provenance: Provenance | None) -> None:
-        self._program, self._names, self._provenance = program, names, provenance
-        self._mesh, self._bound = program.source.mesh, program.bound
-        self._local = program.module
-        self._users = self._local.graph.users
+    """The functions after this class find the places, once for a repeated layer. It groups and names them."""
+
+    def __init__(
+        self, program: DeviceProgram, names: Names, provenance: Provenance | None, varying: Varying
+    ) -> None:
+        self._program, self._names, self._provenance, self._varying = program, names, provenance, varying
+        self._mesh, self._local, self._layers = program.source.mesh, program.module, Layers.of(program)
 
     def rematerialized(self) -> Iterator[Warning]:
         reported = self._program.rematerializations
@@ -78,22 +95,10 @@ class _Search:
         return spell.spec(named) if named else hlo
 
     def regathered(self) -> Iterator[Warning]:
-        partitioned = self._program
-        only_split: set[Value] = set()
-        gathers: dict[Value, Instruction] = {}
-        for op, _ in reversed(executed(self._local)):
-            if (not _is_per_element(op) and op.op != "all_gather") or not self._users(op.result):
-                continue
-            if all(
-                [
-                    user and (self._is_split(user) or _feeds(user, only_split))
-                    for user in self._users(op.result)
-                ]
-            ):
-                if op.op != "all_gather":
-                    only_split.add(op.result)
-                elif op in partitioned.causes and (value := partitioned.causes[op].value):
-                    gathers[value] = op
+        causes, gathers = self._program.causes, dict[Value, Instruction]()
+        for op in reversed(self._layers.select(_only_split)):
+            if op.op == "all_gather" and op in causes and (value := causes[op].value):
+                gathers[value] = op
         for family in self._names.families(reversed(gathers)):
             op = gathers[family[0]]
             yield Warning(
@@ -122,25 +127,14 @@ class _Search:
             )
 
     def not_honoured(self) -> Iterator[Warning]:
-        faults = find_unhonoured(self._program, self._names)
+        faults = find_unhonoured(self._program)
         for family in self._names.families(faults):
-            outcome, remedy = faults[family[0]]
-            message = f"{self._names.mention(family)} {outcome}"
-            yield Warning("not-honoured", message, remedy, self._source(family[0]), len(family))
+            fault = faults[family[0]]
+            message = f"{self._names.mention(family)} {fault.told(self._names)}"
+            yield Warning("not-honoured", message, fault.remedy, self._source(family[0]), len(family))
 
     def replicated(self) -> Iterator[Warning]:
-        manual = (op for op in self._program.source.main.walk() if op.op == "manual")
-        per_device = {value for op in manual for value in op.regions[0].values()}
-        large: dict[Value, Value] = {}
-        for value, tensor in self._bound.items():
-            if not tensor.layout.is_whole or tensor.layout.device is not None or value in per_device:
-                continue
-            maker = tensor.local.producer
-            is_manual = value.sharding and value.sharding.manual
-            if value.type.nbytes >= LARGE_BYTES and not is_manual and not (maker and is_view(maker)):
-                large.setdefault(tensor.local, value)
-        # What is computed from such a value, element by element, is no news.
-        firsts = [value for local, value in large.items() if not _follows(local, large)]
+        firsts = [value for value, is_news in self._layers.entries(_large_and_whole).items() if is_news]
         for family in self._names.families(firsts):
             name = self._names.label(family)
             yield Warning(
@@ -153,18 +147,17 @@ class _Search:
             )
 
     def repeated(self) -> Iterator[Warning]:
-        varying = varying_axes(self._program)
-        axes = [name for name, size in self._mesh.shape if size > 1]
-        work: dict[str, dict[tuple[str, ...], int]] = {name: defaultdict(int) for name in axes}
-        total = 0
-        for op, runs in executed(self._local):
-            if self._is_users(op) and (amount := flops(op) * runs) > runs:
-                total += amount
-                for name in axes:
-                    if name not in varying[op.result]:
-                        work[name][self._names.source(op)] += amount
-        for name, by_source in work.items():
-            if by_source and (share := sum(by_source.values()) / total) >= REPEATED_SHARE:
+        amounts, varying = self._layers.table(_users_flops), self._varying
+        by_axes: dict[frozenset[str], int] = defaultdict(int)
+        for op, amount in amounts.items():
+            by_axes[varying[op.result]] += amount
+        for name in [name for name, size in self._mesh.shape if size > 1]:
+            repeated = sum(amount for axes, amount in by_axes.items() if name not in axes)
+            if repeated and (share := repeated / sum(by_axes.values())) >= REPEATED_SHARE:
+                by_source: dict[tuple[str, ...], int] = defaultdict(int)
+                for op in self._local.main.walk():
+                    if op in amounts and name not in varying[op.result]:
+                        by_source[self._names.source(op)] += amounts[op]
                 yield Warning(
                     "repeated",
                     f"{share:.0%} of the arithmetic is repeated by all "
@@ -173,28 +166,17 @@ class _Search:
                     max(by_source, key=by_source.__getitem__),
                 )
 
-    def _is_users(self, op: Instruction) -> bool:
-        """Offsets, masks and the combining of each shard's result are the partitioner's own work."""
-        if not op.origin or (op.origin.op != op.op and not (op.traits.matrix and op.origin.traits.matrix)):
-            return False
-        source = op.operands[0].producer if op.operands else None
-        cause = self._program.causes.get(source) if source else None
-        return not cause or cause.why != "combine"
-
     def padding(self) -> Iterator[Warning]:
-        padded: dict[Hashable, dict[Value, tuple[float, Value]]] = defaultdict(dict)
-        least = PADDED_SIZE * max((tensor.local.type.size for tensor in self._bound.values()), default=0)
-        for value, tensor in self._bound.items():
-            layout, local = tensor.layout, tensor.local
-            held = local.type.size * layout.grid.size(layout.axes)
-            share = 1 - value.type.size / held if held else 0
-            if share >= PADDING_SHARE and local.type.size >= least:
-                roots = self._provenance.roots(value) if self._provenance else []
-                uneven = (root.annotation for root in roots if value.shape[root.dim] % layout.tiles(root.dim))
-                padded[self._names.family(next(uneven, value))].setdefault(local, (share, value))
-        for found in padded.values():
-            share, value = max(found.values(), key=lambda pair: pair[0] * pair[1].type.nbytes)
-            spec = spell.spec(self._bound[value].layout.as_sharding(self._mesh))
+        padded = self._layers.entries(_much_padded, _Padded.moved)
+        alike: dict[Hashable, dict[Value, Value]] = defaultdict(dict)
+        for value, (holder, _, layout, _) in padded.items():
+            roots = self._provenance.roots(value) if self._provenance else []
+            uneven = (root.annotation for root in roots if value.shape[root.dim] % layout.tiles(root.dim))
+            alike[self._names.family(next(uneven, value))].setdefault(holder, value)
+        for found in alike.values():
+            value = max(found.values(), key=lambda own: padded[own].share * own.type.nbytes)
+            _, _, layout, share = padded[value]
+            spec = spell.spec(layout.as_sharding(self._mesh))
             name = self._names.label([value])
             yield Warning(
                 "padding",
@@ -203,7 +185,7 @@ class _Search:
                 "Round the dim up to a multiple of the axes' size, or split another dim.",
                 self._source(value),
                 len(found),
-                sum(local.type.nbytes for local in found),
+                sum(padded[own].shard.nbytes for own in found),
             )
 
     def _source(self, value: Value) -> tuple[str, ...]:
@@ -216,19 +198,79 @@ class _Search:
     def _gathered_axes(self, gather: Instruction) -> str:
         return quoted(axes_along(gather.attrs, self._mesh) or self._mesh.axes)
 
-    def _is_split(self, op: Instruction) -> bool:
-        """Whether the op takes each device's own shard out of a larger one."""
-        step = self._program.reshards.get(op.result) if op.results else None
-        return step is not None and step.kind == "slice"
+
+def _only_split(program: DeviceProgram) -> list[Instruction]:
+    """The gathers and per-element ops whose results only lead to each device taking its own shard of them."""
+    splits = {
+        op
+        for local, step in program.reshards.items()
+        if step.kind == "slice" and (op := local.producer) and op.result is local
+    }
+    read = {value for op in splits for value in inputs_of(op)}
+    found = []
+    for op, _ in reversed(executed(program.module)) if splits else ():
+        if op.results and op.result in read and (op.op == "all_gather" or _is_per_element(op)):
+            users = program.module.graph.users(op.result)
+            if users and splits.issuperset(users):
+                found.append(op)
+                if op.op != "all_gather":
+                    splits.add(op)
+                    read.update(inputs_of(op))
+    return found[::-1]
+
+
+def _large_and_whole(program: DeviceProgram) -> dict[Value, bool]:
+    """The large values that every device holds all of, and whether each is news."""
+    manual = (op for op in program.source.main.walk() if op.op == "manual")
+    per_device = {value for op in manual for value in op.regions[0].values()}
+    found, large = [], dict[Value, Value]()
+    for value, tensor in program.bound.items():
+        if not tensor.layout.is_whole or tensor.layout.device is not None or value in per_device:
+            continue
+        maker = tensor.local.producer
+        is_manual = value.sharding and value.sharding.manual
+        if value.type.nbytes >= LARGE_BYTES and not is_manual and not (maker and is_view(maker)):
+            found.append(value)
+            large.setdefault(tensor.local, value)
+    # What is computed from such a value, element by element, is no news.
+    firsts = {value for local, value in large.items() if not _follows(local, large)}
+    return {value: value in firsts for value in found}
+
+
+def _users_flops(program: DeviceProgram) -> dict[Instruction, int]:
+    """Of all runs of each op that the user wrote, unless it works on one element."""
+    ops = ((op, runs) for op, runs in executed(program.module) if _is_users(op, program))
+    return {op: amount for op, runs in ops if (amount := flops(op) * runs) > runs}
+
+
+def _is_users(op: Instruction, program: DeviceProgram) -> bool:
+    """Offsets, masks and the combining of each shard's result are the partitioner's own work."""
+    if not op.origin or (op.origin.op != op.op and not (op.traits.matrix and op.origin.traits.matrix)):
+        return False
+    source = op.operands[0].producer if op.operands else None
+    cause = program.causes.get(source) if source else None
+    return not cause or cause.why != "combine"
+
+
+def _much_padded(program: DeviceProgram) -> dict[Value, _Padded]:
+    @cache
+    def padding(whole: TensorType, shard: TensorType, layout: Layout) -> float:
+        held = shard.size * layout.grid.size(layout.axes)
+        return 1 - whole.size / held if held else 0
+
+    shards = {tensor.local.type for tensor in program.bound.values()}
+    least = PADDED_SIZE * max((shard.size for shard in shards), default=0)
+    found, holders = {}, dict[Value, Value]()
+    for value, tensor in program.bound.items():
+        local, share = tensor.local, padding(value.type, tensor.local.type, tensor.layout)
+        if share >= PADDING_SHARE and local.type.size >= least:
+            found[value] = _Padded(holders.setdefault(local, value), local.type, tensor.layout, share)
+    return found
 
 
 def _is_per_element(op: Instruction) -> bool:
     traits = op.traits
     return traits.elementwise or (traits.rearranges and not traits.reduces and op.op != "broadcast_in_dim")
-
-
-def _feeds(op: Instruction, values: set[Value]) -> bool:
-    return bool(op.results) and op.result in values
 
 
 def _follows(local: Value, large: dict[Value, Value]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from spmdsim.analysis.layers import Layers
 from spmdsim.analysis.roles import Roles
 from spmdsim.ir import Instruction, Value
 from spmdsim.spmd.program import DeviceProgram
@@ -18,8 +19,12 @@ def possible_gather_bytes(program: DeviceProgram, roles: Roles) -> int:
     return sum({roles.original(value): _size(value) for value in sorted(wholes, key=_size)}.values())
 
 
-def unsplit_by_xla(program: DeviceProgram) -> Iterator[Instruction]:
+def unsplit_by_xla(program: DeviceProgram) -> list[Instruction]:
     """XLA has no rule for an FFT's batch dims, nor for a scatter's window that covers a part of a dim."""
+    return Layers.of(program).select(_unsplit)
+
+
+def _unsplit(program: DeviceProgram) -> Iterator[Instruction]:
     for op in program.source.main.walk():
         if op.op in ("fft", "scatter") and (tensor := program.bound.get(op.operands[0])):
             split = [dim for dim, axes in enumerate(tensor.layout.dims) if axes]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from spmdsim.analysis.layers import Layers
 from spmdsim.ir import Instruction, Value
 from spmdsim.ir.graph import Graph
 from spmdsim.ir.ops import TO_DEVICE, TO_HOST, constant_of
@@ -12,15 +13,18 @@ def host_values(program: DeviceProgram) -> set[Value]:
     """As in XLA's offloader, data stays on the host while it is only sliced, stacked or passed on."""
     module, kinds = program.module, program.source.buffers.param_kinds
     queue = [value for index, value in enumerate(module.main.params) if kinds.get(index, "").endswith("host")]
-    for op in module.main.walk():
-        if (op.op == "custom_call" and op.key == TO_HOST) or op.frontend.get("_xla_compute_type") == "host":
-            queue += op.results
+    for op in Layers.of(program).select(lambda own: filter(_writes_to_host, own.module.main.walk())):
+        queue += op.results
     found = set(queue)
     while queue:
         fresh = set(_beside(queue.pop(), module.graph)) - found
         found |= fresh
         queue += fresh
     return found
+
+
+def _writes_to_host(op: Instruction) -> bool:
+    return (op.op == "custom_call" and op.key == TO_HOST) or op.frontend.get("_xla_compute_type") == "host"
 
 
 def _beside(value: Value, graph: Graph) -> Iterator[Value]:

@@ -6,16 +6,22 @@ bytes. Then a kernel joins its first reader, as a further output.
 
 import math
 from collections import Counter
+from itertools import chain
 
 from spmdsim.analysis.costs.fusion.kernels import Fusion, Kernel, Kind
 from spmdsim.analysis.costs.fusion.offload import host_values
 from spmdsim.analysis.costs.fusion.work import Work
+from spmdsim.analysis.layers import Layers
 from spmdsim.ir import Instruction, Region, Value
 from spmdsim.ir.ops import constant_of, has_effect
 from spmdsim.spmd.program import DeviceProgram
 
 Readers = dict[Value, list[Kernel]]
 
+_ALL = 2**256
+"""More elements than any value has."""
+_COMPUTES_ANYTHING = (Kind.LOOP, Kind.REDUCE)
+_JOINS_ITS_READER = (Kind.LOOP, Kind.MATRIX)
 _MOST_COPIED_OPS = 32
 """Computing a longer chain again costs more than reading its result."""
 _MOST_JOINED_OPS = 128
@@ -28,15 +34,17 @@ def fuse(program: DeviceProgram, platform: str | None = None) -> Fusion:
     on_host, is_tpu = host_values(program), platform == "tpu"
     work = Work(program, on_host, is_tpu)
     fusion = Fusion({}, work.views, on_host)
-    fuser = _Fuser(work, fusion, is_tpu)
+    loads = Layers.of(program).members(lambda own: filter(_only_loads, own.module.main.walk()))
+    fuser = _Fuser(work, fusion, loads, is_tpu)
     for region in work.ops:
         fuser.run(region)
     return fusion
 
 
 class _Fuser:
-    def __init__(self, work: Work, fusion: Fusion, is_tpu: bool) -> None:
-        self._work, self._fusion, self._is_tpu = work, fusion, is_tpu
+    def __init__(self, work: Work, fusion: Fusion, loads: set[Instruction], is_tpu: bool) -> None:
+        """`loads` are the ops that a matmul can do as it loads a tile."""
+        self._work, self._fusion, self._loads, self._is_tpu = work, fusion, loads, is_tpu
 
     def run(self, region: Region) -> None:
         returned = set(map(self._fusion.stored, region.outputs))
@@ -55,7 +63,8 @@ class _Fuser:
                 if not readers.keys().isdisjoint(op.results) or has_effect(op):
                     kernels.append(self._kernel_of(op, kind, readers))
             elif (users := readers.get(value := op.results[0])) is not None:
-                if len(users) == 1 and value not in returned and self._joins(users[0], value, op):
+                suits_matmul = self._is_tpu or op in self._loads
+                if len(users) == 1 and value not in returned and self._takes(users[0], value, suits_matmul):
                     kernel, wanted = users[0], users[0].reads.pop(value)
                     kernel.ops[op] = None
                 else:
@@ -78,21 +87,28 @@ class _Fuser:
         elif op.traits.control_flow:
             read = op.operands + self._captured(op)
         kernel = Kernel(op, kind, {op: None}, outputs)
-        self._read(kernel, updated, 0, False, readers)
-        self._read(kernel, read, math.inf, op.traits.in_place or op.op == "reduce", readers)
+        if updated:
+            self._read(kernel, updated, 0, False, readers)
+        self._read(kernel, read, _ALL, op.traits.in_place or op.op == "reduce", readers)
         return kernel
 
     def _read(
-        self, kernel: Kernel, operands: list[Value], wanted: float, is_in_order: bool, readers: Readers
+        self, kernel: Kernel, operands: list[Value], wanted: int, is_in_order: bool, readers: Readers
     ) -> None:
         """No more elements are read of an operand than are `wanted` of the op's result."""
-        views, reads = self._fusion.views, kernel.reads
+        views, transposed, reads = self._fusion.views, self._work.transposed, kernel.reads
         for operand in operands:
             value = views.get(operand, operand)
-            if value not in reads:
-                readers.setdefault(value, []).append(kernel)
-            reads[value] = int(min(value.type.size or 1, reads.get(value, 0) + wanted))
-            if not is_in_order or operand in self._work.transposed:
+            if value in reads:
+                total = reads[value] + wanted
+            elif value in readers:
+                total = wanted
+                readers[value].append(kernel)
+            else:
+                total, readers[value] = wanted, [kernel]
+            size = math.prod(value.type.shape) or 1
+            reads[value] = total if total < size else size
+            if not is_in_order or operand in transposed:
                 kernel.shuffled.add(value)
 
     def _captured(self, op: Instruction) -> list[Value]:
@@ -106,22 +122,19 @@ class _Fuser:
             found += [value for value in read if value not in own]
         return found
 
-    def _joins(self, reader: Kernel, value: Value, op: Instruction) -> bool:
-        return self._takes(reader, value, reader.kind is Kind.MATRIX and (self._is_tpu or _only_loads(op)))
-
     def _takes(self, reader: Kernel, value: Value, suits_matmul: bool) -> bool:
         """Whether the kernel can compute the value for itself."""
         if value in self._work.copied:
             return False
-        match reader.kind:
-            case Kind.LOOP | Kind.REDUCE:
-                return True
-            case Kind.MATRIX:
-                return suits_matmul
-            case Kind.UPDATE:
-                updated = reader.root.operands[: len(reader.outputs)]
-                return value not in map(self._fusion.stored, updated)
-        return reader.kind is Kind.TRANSFER and value in self._fusion.on_host
+        kind = reader.kind
+        if kind in _COMPUTES_ANYTHING:
+            return True
+        if kind is Kind.MATRIX:
+            return suits_matmul
+        if kind is Kind.UPDATE:
+            updated = reader.root.operands[: len(reader.outputs)]
+            return value not in map(self._fusion.stored, updated)
+        return kind is Kind.TRANSFER and value in self._fusion.on_host
 
     def _copy_into_readers(self, kernel: Kernel, readers: Readers, returned: set[Value]) -> bool:
         """Returns whether no reader is left, so that the kernel is gone."""
@@ -129,7 +142,7 @@ class _Fuser:
             return False
         (value,), read = kernel.outputs, kernel.read_bytes
         written = value.type.nbytes
-        is_light = (self._is_tpu and _MOSTLY_GENERATED * read < written) or all(map(_only_loads, kernel.ops))
+        is_light = (self._is_tpu and _MOSTLY_GENERATED * read < written) or self._loads.issuperset(kernel.ops)
         takers = [
             reader
             for reader in readers[value]
@@ -140,18 +153,19 @@ class _Fuser:
             return False
         is_gone = len(takers) == len(readers[value]) and value not in returned
         is_gone = is_gone and len(takers) * read <= read + (1 + len(takers)) * written
+        size = value.type.size or 1
         for reader in takers if is_gone or read < written else ():
-            _absorb(reader, kernel, reader.reads.pop(value) / (value.type.size or 1))
+            _absorb(reader, kernel, reader.reads.pop(value) / size)
         return is_gone
 
     def _join_first_readers(self, kernels: list[Kernel], returned: set[Value]) -> list[Kernel]:
         """Multi-output fusion. To wait for its first reader can never make a cycle."""
-        readers = Counter(value for kernel in kernels for value in kernel.reads)
+        readers = Counter(chain.from_iterable([kernel.reads for kernel in kernels]))
         readers.update(returned)
         unread: dict[Value, Kernel] = {}
         joined = set()
         for kernel in kernels:
-            for value in [value for value in kernel.reads if value in unread]:
+            for value in list(filter(unread.__contains__, kernel.reads)):
                 if (maker := unread.get(value)) is None:
                     continue
                 for output in maker.outputs:
@@ -159,12 +173,13 @@ class _Fuser:
                 if self._shares_a_loop(maker, kernel, value):
                     joined.add(maker)
                     _join(kernel, maker, readers)
-            if kernel.kind in (Kind.LOOP, Kind.MATRIX) and len(kernel.ops) <= _MOST_JOINED_OPS:
-                unread.update(dict.fromkeys(kernel.outputs, kernel))
+            if kernel.kind in _JOINS_ITS_READER and len(kernel.ops) <= _MOST_JOINED_OPS:
+                for output in kernel.outputs:
+                    unread[output] = kernel
         return [kernel for kernel in kernels if kernel not in joined]
 
     def _shares_a_loop(self, maker: Kernel, reader: Kernel, value: Value) -> bool:
-        if reader.kind not in (Kind.LOOP, Kind.REDUCE) or value in self._work.copied:
+        if reader.kind not in _COMPUTES_ANYTHING or value in self._work.copied:
             return False
         walked = reader.root.operands[0] if reader.kind is Kind.REDUCE else reader.root.result
         if not walked.type.size == reader.reads[value] == value.type.size:
@@ -185,8 +200,12 @@ def _only_loads(op: Instruction) -> bool:
 
 
 def _join(reader: Kernel, maker: Kernel, readers: Counter[Value]) -> None:
-    readers.subtract([value for value in maker.outputs if reader.reads.pop(value, None) is not None])
-    readers.subtract([value for value in maker.reads if value in reader.reads])
+    for value in maker.outputs:
+        if reader.reads.pop(value, None) is not None:
+            readers[value] -= 1
+    for value in maker.reads:
+        if value in reader.reads:
+            readers[value] -= 1
     reader.outputs += [value for value in maker.outputs if readers[value]]
     _absorb(reader, maker, 1)
     if maker.kind is Kind.MATRIX:
@@ -196,7 +215,10 @@ def _join(reader: Kernel, maker: Kernel, readers: Counter[Value]) -> None:
 def _absorb(reader: Kernel, maker: Kernel, share: float) -> None:
     """The reader computes that `share` of the maker's result for itself."""
     reader.ops.update(maker.ops)
+    if not maker.reads and not maker.shuffled:  # most are constants
+        return
     is_in_order = maker.kind is Kind.LOOP and reader.shuffled.isdisjoint(maker.outputs)
     reader.shuffled.update(maker.shuffled if is_in_order else maker.reads)
     for value, count in maker.reads.items():
-        reader.reads[value] = min(value.type.size or 1, reader.reads.get(value, 0) + math.ceil(share * count))
+        total, size = reader.reads.get(value, 0) + math.ceil(share * count), math.prod(value.type.shape) or 1
+        reader.reads[value] = total if total < size else size

@@ -1,12 +1,13 @@
 """What is in memory at a step, by name and by what it is for."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
 from spmdsim.analysis.costs.memory.timeline import Alive, Memory
+from spmdsim.analysis.layers import Layers
 from spmdsim.analysis.naming import Names, noun
 from spmdsim.ir import Instruction, TensorType, Value
 from spmdsim.spmd.program import DeviceProgram
@@ -44,38 +45,39 @@ class Contents:
 
     def held(self, step: int, on_host: bool = False) -> list[Held]:
         """Largest first. Each goes by the name of the global value that it holds a shard of."""
-        names, alike = self._names, defaultdict[Hashable, list[Alive]](list)
+        names, alike = self._names, defaultdict[Hashable, list[tuple[Alive, Value]]](list)
         for alive in self._memory.alive(step, on_host):
-            local = alive.value
+            local, whole = alive.value, self.whole(alive.value)
             moved_by = local.producer.op if local.producer and local.producer.traits.collective else ""
-            alike[names.family(self.whole(local)), local.type, moved_by, self.usage(alive)].append(alive)
+            alike[names.family(whole), local.type, moved_by, self._usage(alive, whole)].append((alive, whole))
         found = []
         for group in alike.values():
-            local, name = group[0].value, names.label([self.whole(alive.value) for alive in group])
-            op = local.producer or names.definition(self.whole(local))
-            if op and op.traits.collective and self.whole(local) is not local:
+            first, whole = group[0]
+            local, name = first.value, names.label([value for _, value in group])
+            op = local.producer or names.definition(whole)
+            if op and op.traits.collective and whole is not local:
                 name = f"{noun(op)} of {name}"
-            size = sum(alive.bytes for alive in group)
-            found.append(Held(name, local.type, len(group), names.source(op), size, self.usage(group[0])))
+            size = sum(alive.bytes for alive, _ in group)
+            found.append(Held(name, local.type, len(group), names.source(op), size, self.usage(first)))
         return sorted(found, key=lambda held: -held.bytes)
 
     def whole(self, local: Value) -> Value:
         """A value that the records do not cover is a step on the way to its origin's result."""
-        program = self._program
-        while local.producer is None and local not in program.contents and program.propagation:
-            local = program.module.graph.sources(local)[
-                0
-            ]  # a compiler's loop carry goes by what it starts as
-        origin = local.producer and local.producer.origin
-        known, _ = program.contents.get(local, (None, None))
-        return known or (origin.results[0] if origin and origin.results else local)
+        program, recorded = self._program, self._recorded
+        while local.producer is None and local not in recorded and program.propagation:
+            # A compiler's loop carry goes by what it starts as.
+            local = program.module.graph.sources(local)[0]
+        return recorded.get(local) or _made_for(local)
 
     def usage(self, alive: Alive) -> Usage:
+        return self._usage(alive, self.whole(alive.value))
+
+    def _usage(self, alive: Alive, value: Value) -> Usage:
         buffer, roles = alive.buffer, self._roles
         if buffer.is_fixed:
             argument = self._arguments.get(buffer.values[0][1])
             return self.argument_usage(argument) if argument and buffer.is_argument else Usage.RESULTS
-        value, maker = self.whole(alive.value), alive.value.producer
+        maker = alive.value.producer
         if value in roles.gradients and roles.gradients[value] not in roles.caches:
             return Usage.GRADIENTS
         if value in roles.updates and roles.updates[value] not in roles.caches:
@@ -88,16 +90,20 @@ class Contents:
             return usage
         if buffer.on_host and buffer.is_carried:  # a compiler's copy to the host has no scope to go by
             return Usage.SAVED_ACTIVATIONS
-        made, needed = (
-            self._phase(self._names.definition(value)),
-            self._phase(self._memory.steps[buffer.last]),
+        is_saved = (
+            roles.is_activation(value)
+            and self._phase(self._names.definition(value)) == "forward"
+            and self._phase(self._memory.steps[buffer.last]) in ("backward", "recomputed")
         )
-        is_saved = made == "forward" and needed in ("backward", "recomputed") and roles.is_activation(value)
         return Usage.SAVED_ACTIVATIONS if is_saved else Usage.TEMPORARIES
 
     def argument_usage(self, argument: Value) -> Usage:
         """Of a parameter of the global program."""
         return self._argument_usages[argument]
+
+    @cached_property
+    def _recorded(self) -> Mapping[Value, Value | None]:
+        return Layers.of(self._program).entries(_recorded, lambda whole, at: at(whole))
 
     @cached_property
     def _argument_usages(self) -> dict[Value, Usage]:
@@ -114,6 +120,20 @@ class Contents:
 
     def _phase(self, op: Instruction | None) -> str:
         return self._names.phase((op.origin or op) if op else None)
+
+
+def _made_for(local: Value) -> Value:
+    origin = local.producer and local.producer.origin
+    return origin.results[0] if origin and origin.results else local
+
+
+def _recorded(program: DeviceProgram) -> dict[Value, Value | None]:
+    """The global value of each local one, except for the many whose producer's origin says the same."""
+    return {
+        local: whole
+        for local, (whole, _) in program.contents.items()
+        if local.producer is None or whole is not _made_for(local)
+    }
 
 
 def by_usage(held: list[Held]) -> dict[Usage, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from spmdsim.analysis.costs.arithmetic import flops_by_op
 from spmdsim.analysis.costs.fusion import Fusion
 from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.timing.links import Interconnect
@@ -63,7 +64,9 @@ def step_time(
         hardware, module.mesh, [own.instruction for own in collectives if has_no_mesh]
     )
     # A compiler's module already has the pipelining that it will get.
-    scheduler = Scheduler(fusion, hardware, interconnect, pipelines_loops=not module.is_partitioned)
+    scheduler = Scheduler(
+        fusion, flops_by_op(program), hardware, interconnect, pipelines_loops=not module.is_partitioned
+    )
     ((timeline, _),) = scheduler.timelines(module.main)
     alone = {
         own.instruction: own.runs * interconnect.transfer(own.instruction).seconds for own in collectives
@@ -86,5 +89,5 @@ def step_time(
         alone | exposed,  # one inside a custom call is in no span
         seconds[Work.TO_HOST] + seconds[Work.FROM_HOST],
         exposed_host,
-        model_flops(program.source),
+        model_flops(program),
     )

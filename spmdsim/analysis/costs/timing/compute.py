@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from spmdsim.analysis.costs.arithmetic import flops
@@ -28,7 +29,10 @@ def multiplies(op: Instruction) -> bool:
     return bool(op.traits.matrix or op.traits.attention or is_library) and flops(op) > 0
 
 
-def kernel_seconds(kernel: Kernel, hardware: Hardware) -> float:
+def kernel_seconds(
+    kernel: Kernel, hardware: Hardware, flops_of: Callable[[Instruction], int] = flops
+) -> float:
+    """`flops_of` may look up what was counted beforehand."""
     root = kernel.root
     if kernel.kind is Kind.BARRIER or not root.results or (root.op == "constant" and len(kernel.ops) == 1):
         return 0
@@ -42,10 +46,10 @@ def kernel_seconds(kernel: Kernel, hardware: Hardware) -> float:
     if root.key.startswith("__cublas$"):  # its other result is scratch space
         moved = kernel.read_bytes + root.result.type.nbytes
     if kernel.kind is Kind.LOOP or not multiplies(root):
-        return roofline(hardware, moved, sum(map(flops, kernel.ops)))
+        return roofline(hardware, moved, sum(map(flops_of, kernel.ops)))
     if attention := root.traits.attention and root.traits.attention(root):
         moved += attention.streamed_bytes
-    vector = sum([flops(op) for op in kernel.ops if op is not root])
+    vector = sum([flops_of(op) for op in kernel.ops if op is not root])
     return roofline(hardware, moved, vector, matrix_seconds(root, hardware))
 
 

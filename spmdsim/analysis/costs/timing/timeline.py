@@ -1,6 +1,6 @@
 """When each kernel and each transfer of a step runs on one device."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -77,6 +77,7 @@ class _Priced(NamedTuple):
 @dataclass(frozen=True)
 class Scheduler:
     fusion: Fusion
+    flops: Mapping[Instruction, int]
     hardware: Hardware
     interconnect: Interconnect
     pipelines_loops: bool
@@ -119,7 +120,7 @@ class Scheduler:
             if writes_host:
                 return _Priced(Work.VECTOR, 0, _NOTHING)
         work = Work.MATRIX if kernel.kind is not Kind.LOOP and multiplies(root) else Work.VECTOR
-        seconds = kernel_seconds(kernel, self.hardware)
+        seconds = kernel_seconds(kernel, self.hardware, self.flops.__getitem__)
         return _Priced(work, seconds, _ON_COMPUTE if seconds else _NOTHING)
 
     def _control_flow(self, op: Instruction) -> _Priced:
