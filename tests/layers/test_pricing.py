@@ -20,8 +20,8 @@ from spmdsim.analysis.costs.summary import Costs
 from spmdsim.analysis.costs.variation import varying_axes
 from spmdsim.analysis.layers import Layers
 from spmdsim.analysis.roles import Roles
-from spmdsim.api.plan import plan_every_op
-from spmdsim.ir import Graph
+from spmdsim.api.planner import plan_every_op
+from spmdsim.ir import Graph, Revision
 from spmdsim.layers import planning
 from spmdsim.report.plan_json import plan_json
 
@@ -30,11 +30,11 @@ def by_layer(module):
     """However little the shortcut saves."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planning, "MOST_KEPT", 1)
-        return planning.plan_by_layer(module, plan_every_op)
+        return planning.LayerPlanner(module, plan_every_op).plan(Revision(module))
 
 
 def assert_priced_alike(program, module, name="h100"):
-    whole = plan_every_op(module)
+    whole = plan_every_op(Revision(module))
     for chip in (None, load_hardware(name)):
         assert plan_json(Costs(program, chip)) == plan_json(Costs(whole, chip))
     assert facts(program) == facts(whole)
