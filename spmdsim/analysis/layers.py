@@ -44,14 +44,14 @@ class Layers(Generic[Subject]):
 
     @staticmethod
     def of(program: DeviceProgram) -> "Layers[DeviceProgram]":
-        if isinstance(program, LayeredProgram):
+        if isinstance(program, LayeredProgram) and program.is_as_planned:
             return Layers[DeviceProgram](program, program.short, program)
         return Layers(program, program)
 
     @staticmethod
     def of_module(module: Module, plan: DeviceProgram | None) -> "Layers[Module]":
         """`plan`, if there is one, has the module as its global or its per-device program."""
-        if isinstance(plan, LayeredProgram):
+        if isinstance(plan, LayeredProgram) and plan.is_as_planned:
             return Layers(module, plan.short.source if module is plan.source else plan.short.module, plan)
         return Layers(module, module)
 

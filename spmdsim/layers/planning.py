@@ -104,7 +104,8 @@ def _stretched(program: DeviceProgram, short: Shortened, revision: Revision) -> 
         ].node
         for op in program.module.main.instructions
     ]
-    main, results = stretcher.module(program.module, nodes)
+    shards = (local for tensor in program.bound.values() for local in tensor.copies.values())
+    main, results = stretcher.module(program.module, nodes, shards)
     edges = [*program.source.main.params, *program.source.results]
     layouts = list(records(dict(zip(edges, program.inputs + program.outputs)), _as_it_is).values())
     own = program.propagation

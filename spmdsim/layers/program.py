@@ -22,6 +22,11 @@ class LayeredProgram(DeviceProgram):
     """The short program, with tags for names."""
     stretcher: Stretcher = field(kw_only=True, repr=False)
 
+    @property
+    def is_as_planned(self) -> bool:
+        """False for a copy that was given another module, for which the short program does not stand."""
+        return self.stretcher.mains == [self.source.main, self.module.main]
+
     @cached_property
     def short(self) -> DeviceProgram:
         """The layers that were really planned, under their own names."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from spmdsim.ir import Instruction, Module, Region, Value
+from spmdsim.ir import Instruction, Module, Region, Value, inputs_of
 from spmdsim.ir.instruction import NOWHERE
 from spmdsim.layers.recognition import SHARED
 from spmdsim.layers.references import References
@@ -43,11 +43,18 @@ class Stretcher:
         contents = short.chains.contents
         self._things = [list(own.things) for own in contents]
         self._names, self._locations = [own.names for own in contents], [own.locations for own in contents]
+        self.mains: list[Region] = []
+        """Of the modules that were written out."""
         self._tags: dict[Instruction | None, str] = {}
         """For each op that was made, the op of the source that has its location."""
 
-    def module(self, module: Module, nodes: Sequence[int]) -> tuple[Region, list[Value]]:
-        """The main region and the results. `nodes` says what each top-level op was made for."""
+    def module(
+        self, module: Module, nodes: Sequence[int], recorded: Iterable[Value] = ()
+    ) -> tuple[Region, list[Value]]:
+        """The main region and the results. `nodes` says what each top-level op was made for.
+
+        The `recorded` values are written out too, even those that were removed as dead.
+        """
         short, main = self._short, module.main
         if any([earlier > later for earlier, later in pairwise(nodes)]):
             raise Unsteady
@@ -59,7 +66,7 @@ class Stretcher:
             )
         )
         ops = list(zip(main.instructions, nodes))
-        own = self._place([*params, *ops, *results])
+        own = self._place([*params, *ops, *results], recorded)
         returned: dict[int, list[Value]] = {layer: [] for layer in own}
         for result, output in zip(module.results, main.outputs):
             returned[short.places[result].layer].append(output)
@@ -88,6 +95,7 @@ class Stretcher:
         ]
         whole = self._in_order(self._listed(module.results), outputs.__getitem__)
         region = Region(self._gathered(main.params), self._gathered(main.instructions), whole)
+        self.mains.append(region)
         return region, self._gathered(module.results)
 
     def records(
@@ -145,7 +153,7 @@ class Stretcher:
             for layer, layers in self._stands_for.items():
                 own[layer].require_like(own[model], layers)
 
-    def _place(self, nodes: Iterable[tuple[Any, int]]) -> dict[int, Things]:
+    def _place(self, nodes: Iterable[tuple[Any, int]], recorded: Iterable[Value]) -> dict[int, Things]:
         """Give a slot to each new thing."""
         places, layers = self.places, self._short.chains.layers.layer
         found = {layer: Things([], [], []) for layer in self._stands_for}
@@ -167,6 +175,12 @@ class Stretcher:
 
         for thing, node in nodes:
             add((thing,), node, found[layers.item(node)])
+        unseen = [value for value in recorded if value not in homes]
+        while unseen:
+            if (op := unseen.pop().producer) and op.origin in places and op not in homes:
+                node = places[op.origin].node
+                add((op,), node, found[layers.item(node)])
+                unseen += inputs_of(op)
         for layer, own in found.items():
             slots = dict(zip(chain(*own), count(len(self._things[layer]))))
             self._slots[layer] |= slots

@@ -106,6 +106,10 @@ def described(program):
         for thing in (*module.main.walk(), *module.main.values(), *module.results):
             numbers.setdefault(thing, len(numbers))
 
+    for value in program.source.main.values():  # a shard may have been removed as dead
+        for local in program.bound[value].copies.values() if value in program.bound else ():
+            numbers.setdefault(local, len(numbers))
+
     def plain(thing):
         if type(thing).__name__ in ("Value", "Instruction"):
             return numbers.get(thing, "gone")

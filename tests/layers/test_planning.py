@@ -1,9 +1,11 @@
 """Planning a repeated layer once gives exactly what planning every op gives."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -47,6 +49,7 @@ def lowered(step, layers=12, spec=P("a", "b")):  # noqa: B008
     return spmdsim.load(jax.jit(forward).trace([x] * layers, x), platform="cpu").source
 
 
+@example(552)  # its records hold shards that are no part of the program
 @given(st.integers(0, 2**32))
 def test_a_random_program_is_planned_exactly_or_not_at_all(seed):
     module = spmdsim.load(layered_program(seed)).source
@@ -116,3 +119,10 @@ def test_the_short_program_stands_for_every_op_once():
         {op: op.operands[0] for op in short if op.operands}, lambda value, at: at(value)
     )
     assert dict(found) == {op: op.operands[0] for op in whole if op.operands}
+
+
+def test_a_copy_with_another_module_is_priced_from_that_module():
+    program, _ = by_layer(lowered(lambda number, x, w: jnp.tanh(x @ w), 16))
+    half = plan_every_op(Revision(lowered(lambda number, x, w: jnp.tanh(x @ w), 8)))
+    swapped = replace(program, module=half.module)
+    assert len(Costs(swapped).collectives) == len(Costs(half).collectives) < len(Costs(program).collectives)
