@@ -36,6 +36,7 @@ print(middle - start, time.perf_counter() - middle)"""
 def output_of(*command: object, **environment: str) -> str:
     paths = os.pathsep.join(str(ROOT / folder) for folder in ("", "tests", "benchmarks"))
     environment |= {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
+    environment["PYTHONDONTWRITEBYTECODE"] = ""  # pip has compiled jax, and would have compiled us
     return subprocess.check_output(list(map(str, command)), env=os.environ | environment, text=True)
 
 
@@ -56,6 +57,7 @@ def print_rows(module: Path, repeats: int, chips: list[str]) -> None:
 
     print(f"| {module.name} | spmdsim | Baseline | Ratio |\n|---|---|---|---|")
     plan = ("-m", "spmdsim", "plan", module)
+    seconds(sys.executable, *plan)  # which writes our bytecode
     # The two take turns, since a shared host's speed drifts.
     ours, parsing = medians(
         (seconds(sys.executable, *plan), seconds(sys.executable, "-c", PARSE, module)) for _ in range(repeats)
