@@ -48,7 +48,15 @@ def directions(rule: Rule, tier: int) -> Sequence[Direction]:
 
 @lru_cache(maxsize=2**16)
 def _outcome(rule: Rule, tier: int, before: tuple[Sharding | None, ...]) -> Outcome:
-    outcome = step(rule, directions(rule, tier), before)
+    return _outcome_along(rule, tuple(directions(rule, tier)), before)
+
+
+@lru_cache(maxsize=2**16)
+def _outcome_along(rule: Rule, ways: tuple[Direction, ...], before: tuple[Sharding | None, ...]) -> Outcome:
+    """Most rules have the same directions in several tiers."""
+    outcome = step(rule, ways, before)
+    if not outcome.changes:
+        return outcome
     return outcome._replace(changes=tuple((index, interned(new)) for index, new in outcome.changes))
 
 
