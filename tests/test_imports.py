@@ -58,12 +58,11 @@ def imported_by(script: str, *arguments: object) -> set[str]:
 
 @pytest.mark.parametrize("name", ["int4_gather.hlo", "fsdp_embedding.mlir"])
 def test_a_plain_plan_imports_only_what_it_needs(name):
-    """pydantic is not among these, since typer itself imports it."""
     module = Path(__file__).parent / "data/samples/programs" / name
     found = imported_by("from spmdsim.cli import main; assert main() == 0", "plan", module)
     ours = {f"spmdsim.{part}" for part in ("checking", "cli.run", "reference", "relation", "search", "xla")}
     assert "spmdsim.report.plan" in found
-    assert not found & {"bs4", "jax", "pygments", "ruamel.yaml", "scipy", *ours}
+    assert not found & {"bs4", "jax", "pydantic", "pygments", "ruamel.yaml", "scipy", *ours}
 
 
 def test_the_parser_gets_its_file_before_numpy_is_imported():

@@ -12,7 +12,7 @@ def main(arguments: list[str] | None = None) -> int:
     if arguments is None:  # the process is ours, and most of what it makes, modules and graphs, stays alive
         gc.set_threshold(500_000)  # above the 350,000 objects that the imports make, with jax
     _hide_idle_libtpu()
-    from spmdsim.cli.app import dispatch  # only now, or the collector would keep visiting typer and rich
+    from spmdsim.cli.app import dispatch  # only now, or the collector would keep visiting click and rich
 
     return dispatch(arguments)
 

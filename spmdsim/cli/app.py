@@ -6,7 +6,7 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
-import typer
+import click
 
 from spmdsim.cli.streams import guarded_errors, guarded_output
 from spmdsim.report.terminal import print_error
@@ -37,22 +37,29 @@ def dispatch(arguments: list[str] | None) -> int:
     return 0
 
 
-def _app(arguments: list[str]) -> typer.Typer:
-    """With only the command that the arguments name, if they name one, since each takes time to set up."""
-    app = typer.Typer(
+class _Commands(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, context: click.Context) -> object:
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:  # click would exit with 1, which says that a check failed
+            raise SystemExit(130) from None
+
+
+def _app(arguments: list[str]) -> click.Group:
+    """With only the command that the arguments name, if they name one, since each takes time to import."""
+    names = [first for first in arguments[:1] if first in _COMMANDS] or _COMMANDS
+    return _Commands(
+        commands={name: import_module(f"spmdsim.cli.{name}").command for name in names},
+        callback=_before_any_command,
         help="Propagate, partition, run and explain sharded tensor programs, for any number of devices.",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
     )
-    app.callback()(_before_any_command)
-    for name in [first for first in arguments[:1] if first in _COMMANDS] or _COMMANDS:
-        app.command(name)(import_module(f"spmdsim.cli.{name}").command)
-    return app
 
 
-def _before_any_command(context: typer.Context) -> None:
+@click.pass_context
+def _before_any_command(context: click.Context) -> None:
     if context.invoked_subcommand != "run":  # the others only plan
         keep_to_the_cpu()
         if "numpy" not in sys.modules:  # its idle BLAS threads would spin on the core that the parser needs

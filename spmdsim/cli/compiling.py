@@ -1,8 +1,7 @@
-"""The options that choose a real compiler, which `plan`, `diff` and `run` share."""
+"""From the options that choose a real compiler, to that compiler and what it makes."""
 
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from spmdsim.report.terminal import working
 from spmdsim.support.errors import InputError
@@ -12,33 +11,11 @@ if TYPE_CHECKING:
     from spmdsim.spmd.program import DeviceProgram
     from spmdsim.xla.compilers import Target
 
-CompileFor = Annotated[
-    str | None,
-    typer.Option("--compile-for", metavar="CHIP", help="Use the real compiler of this --hardware preset."),
-]
-Topology = Annotated[
-    str | None,
-    typer.Option(
-        "--topology", metavar="AxB[xC]", help="The chips of a TPU slice, or hosts x GPUs to compile for."
-    ),
-]
-CompilerFlag = Annotated[
-    list[str] | None, typer.Option("--compiler-flag", metavar="NAME=VALUE", help="Pass the compiler a flag.")
-]
-CompileSeconds = Annotated[
-    float | None,
-    typer.Option("--compile-seconds", min=0, max=1e6, help="How long the compiler may take. [default: 1800]"),
-]
-PartitionOnly = Annotated[
-    bool,
-    typer.Option("--partition-only", help="Stop the compiler after its partitioner, which takes seconds."),
-]
-
 
 def parse_target(
     chip: str | None,
     topology: str | None,
-    flags: list[str] | None,
+    flags: Sequence[str],
     seconds: float | None,
     partition_only: bool = False,
 ) -> "Target | None":
@@ -52,7 +29,7 @@ def parse_target(
     from spmdsim.xla.compilers import Target, stay_on_cpu
 
     settings = []
-    for flag in flags or ():
+    for flag in flags:
         name, equals, value = flag.lstrip("-").partition("=")
         settings.append((name, value if equals else "true"))
     target = Target(chip.lower(), topology, settings, partition_only, seconds or Target.seconds)

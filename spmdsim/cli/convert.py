@@ -2,29 +2,37 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from spmdsim.cli.options import Devices, File, Identity, Json, Limit, open_program, parse_limits
+from spmdsim.cli import flags
+from spmdsim.cli.options import open_program, parse_limits
 from spmdsim.report.terminal import make_console, print_json
 from spmdsim.support.errors import SpmdsimError
 from spmdsim.support.files import python_target, require_not_an_input, split_entry, write_file
 from spmdsim.support.text import STANDARD_INPUT, name_of, read_bytes
 
 
+@click.command()
+@flags.file
+@click.option("--to", required=True, metavar="FORM", help="shardy, v1, v2 or v3.")
+@click.option("--axes", metavar="AXIS[=N],...", help="Names for the mesh's axes, with sizes or not.")
+@click.option("-o", "--output", type=flags.PATH, help="Write here, not to stdout.")
+@flags.devices
+@flags.limit
+@flags.identity
+@flags.json
 def command(
-    file: File,
-    to: Annotated[str, typer.Option(metavar="FORM", help="shardy, v1, v2 or v3.")],
-    axes: Annotated[
-        str | None, typer.Option(metavar="AXIS[=N],...", help="Names for the mesh's axes, with sizes or not.")
-    ] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write here, not to stdout.")] = None,
-    devices: Devices = None,
-    limit: Limit = None,
-    identity: Identity = None,
-    json: Json = False,
+    file: Path,
+    to: str,
+    axes: str | None,
+    output: Path | None,
+    devices: int | None,
+    limit: Sequence[str],
+    identity: Sequence[str],
+    json: bool,
 ) -> None:
     """Rewrite a module's annotations as Shardy's, or as GSPMD's in V1, V2 or V3. The result is StableHLO."""
     from spmdsim.formats.convert import convert
@@ -42,7 +50,7 @@ def command(
     if is_program(content) or str(file) == STANDARD_INPUT:
         source = read_content(content, name_of(file), devices, limits, entry)
         restore_header_logs(source)
-        remove_markers(source, identity or ())  # the built-in ones stay, for the vendor's compiler
+        remove_markers(source, identity)  # the built-in ones stay, for the vendor's compiler
     else:
         source, content = open_program(given, devices, limit, identities=identity).source, b""
     try:

@@ -1,58 +1,70 @@
 """`spmdsim diff`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from spmdsim.cli import compiling
-from spmdsim.cli.options import (
-    Devices,
-    Html,
-    Identity,
-    Json,
-    Limit,
-    MeshSizes,
-    NoSource,
-    Set,
-    UserPackage,
-    open_program,
-    parse_what_if,
-    prepare_to_read,
-)
+from spmdsim.cli import compiling, flags
+from spmdsim.cli.options import open_program, parse_hardware, parse_what_if
 from spmdsim.cli.page import page_file
-from spmdsim.cli.plan import Everything, HardwareChoice
 from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.errors import InputError
 from spmdsim.support.files import python_target
 
 
+@click.command()
+@click.argument(
+    "first",
+    type=flags.PATH,
+    metavar="A",
+    help="The program before, in any format.",
+    callback=flags.prepare_to_read,
+)
+@click.argument(
+    "second",
+    type=flags.PATH,
+    required=False,
+    metavar="[B]",
+    help="The program after. --set and --mesh apply to it.",
+)
+@flags.sets
+@flags.mesh
+@flags.hardware
+@flags.compile_for
+@flags.topology
+@flags.compiler_flag
+@flags.compile_seconds
+@flags.partition_only
+@flags.everything
+@flags.devices
+@flags.limit
+@flags.identity
+@flags.user_package
+@flags.json
+@flags.html
+@flags.no_source
 def command(
-    first: Annotated[
-        Path, typer.Argument(metavar="A", help="The program before, in any format.", callback=prepare_to_read)
-    ],
-    second: Annotated[
-        Path | None, typer.Argument(metavar="[B]", help="The program after. --set and --mesh apply to it.")
-    ] = None,
-    sets: Set = None,
-    mesh: MeshSizes = None,
-    hardware: HardwareChoice = None,
-    compile_for: compiling.CompileFor = None,
-    topology: compiling.Topology = None,
-    compiler_flag: compiling.CompilerFlag = None,
-    compile_seconds: compiling.CompileSeconds = None,
-    partition_only: compiling.PartitionOnly = False,
-    everything: Everything = False,
-    devices: Devices = None,
-    limit: Limit = None,
-    identity: Identity = None,
-    user_package: UserPackage = None,
-    json: Json = False,
-    html: Html = None,
-    no_source: NoSource = False,
+    first: Path,
+    second: Path | None,
+    sets: Sequence[str],
+    mesh: str | None,
+    hardware: str | None,
+    compile_for: str | None,
+    topology: str | None,
+    compiler_flag: Sequence[str],
+    compile_seconds: float | None,
+    partition_only: bool,
+    everything: bool,
+    devices: int | None,
+    limit: Sequence[str],
+    identity: Sequence[str],
+    user_package: Sequence[str],
+    json: bool,
+    html: Path | None,
+    no_source: bool,
 ) -> None:
     """Show what changed in shardings, traffic and memory. Without B, compare A with itself as overridden."""
-    from spmdsim.analysis.costs.hardware import load_hardware
     from spmdsim.analysis.costs.summary import Costs
     from spmdsim.analysis.difference import difference
     from spmdsim.api.overrides import WhatIf
@@ -65,7 +77,7 @@ def command(
     page = page_file(html, no_source, first, second, hardware)
     target = compiling.parse_target(compile_for, topology, compiler_flag, compile_seconds, partition_only)
     hardware = hardware or compile_for
-    chip = load_hardware(hardware) if hardware else None
+    chip = parse_hardware(hardware)
     with working("Planning"):
         before = open_program(
             first, devices, limit, identities=identity, hardware=chip, user_packages=user_package

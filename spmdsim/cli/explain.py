@@ -1,47 +1,46 @@
 """`spmdsim explain`."""
 
+from collections.abc import Sequence
 from itertools import islice
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
 
-from spmdsim.cli.options import (
-    Devices,
-    File,
-    Identity,
-    Json,
-    Limit,
-    LowerFor,
-    MeshSizes,
-    Set,
-    UserPackage,
-    open_program,
-)
+from spmdsim.cli import flags
+from spmdsim.cli.options import open_program, parse_hardware
 from spmdsim.report.terminal import make_console, print_json, working
 
 _MOST_VALUES = 5
 
 
+@click.command()
+@flags.file
+@click.argument("value", help="An argument, variable, step, instruction or result name, or file.py:LINE.")
+@click.option("--path", is_flag=True, help="List every op that each axis passed through.")
+@click.option("--all", "everything", is_flag=True, help="Explain every value that matches.")
+@flags.sets
+@flags.mesh
+@flags.lower_for
+@flags.devices
+@flags.limit
+@flags.identity
+@flags.user_package
+@flags.json
 def command(
-    file: File,
-    value: Annotated[
-        str, typer.Argument(help="An argument, variable, step, instruction or result name, or file.py:LINE.")
-    ],
-    path: Annotated[
-        bool, typer.Option("--path", help="List every op that each axis passed through.")
-    ] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Explain every value that matches.")] = False,
-    sets: Set = None,
-    mesh: MeshSizes = None,
-    hardware: LowerFor = None,
-    devices: Devices = None,
-    limit: Limit = None,
-    identity: Identity = None,
-    user_package: UserPackage = None,
-    json: Json = False,
+    file: Path,
+    value: str,
+    path: bool,
+    everything: bool,
+    sets: Sequence[str],
+    mesh: str | None,
+    hardware: str | None,
+    devices: int | None,
+    limit: Sequence[str],
+    identity: Sequence[str],
+    user_package: Sequence[str],
+    json: bool,
 ) -> None:
     """Say why a value has its sharding, and why its other dims have none."""
-    from spmdsim.analysis.costs.hardware import load_hardware
     from spmdsim.analysis.shardings.explain import Explainer, one_of_each_kind, values_to_explain
     from spmdsim.analysis.shardings.provenance import Provenance
     from spmdsim.propagation import propagate_module
@@ -58,7 +57,7 @@ def command(
             sets,
             mesh,
             identity,
-            load_hardware(hardware) if hardware else None,
+            parse_hardware(hardware),
             user_package,
         )
         provenance = Provenance(propagate_module(program.source, as_compiled=True))

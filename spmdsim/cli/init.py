@@ -5,21 +5,21 @@ import os
 import sys
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
+from spmdsim.cli import flags
 from spmdsim.report.terminal import make_console
 from spmdsim.support.errors import InputError
 from spmdsim.support.files import write_file
 
 
-def command(
-    path: Annotated[Path, typer.Argument(help="Where to write it, or - for stdout.")] = Path("scenario.yaml"),
-    schema: Annotated[
-        bool, typer.Option("--schema", help="Print the JSON Schema of scenarios instead.")
-    ] = False,
-) -> None:
+@click.command()
+@click.argument(
+    "path", type=flags.PATH, default=Path("scenario.yaml"), help="Where to write it, or - for stdout."
+)
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of scenarios instead.")
+def command(path: Path, schema: bool) -> None:
     """Write a starter scenario."""
     starter = files("spmdsim.scenario").joinpath("starter.yaml").read_text()
     if schema:

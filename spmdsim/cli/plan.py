@@ -1,27 +1,16 @@
 """`spmdsim plan`."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from functools import cache, partial
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from spmdsim.cli import compiling
-from spmdsim.cli.options import (
-    Devices,
-    File,
-    Html,
-    Identity,
-    Json,
-    Limit,
-    MeshSizes,
-    NoSource,
-    Set,
-    UserPackage,
-    open_program,
-)
+from spmdsim.cli import compiling, flags
+from spmdsim.cli.options import open_program, parse_hardware
 from spmdsim.cli.page import page_file
 from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.errors import InputError, SpmdsimError
@@ -40,60 +29,73 @@ class Partitioner(StrEnum):
     XLA = "xla"
 
 
-HardwareChoice = Annotated[
-    str | None,
-    typer.Option(
-        "--hardware",
-        metavar="NAME|FILE",
-        help="The chip to plan for: tpu-v4, tpu-v5e, tpu-v5p, tpu-v6e, tpu7x, a100, h100, h200, b200, gb200, "
-        "or a YAML file's.",
-    ),
-]
-Everything = Annotated[bool, typer.Option("--all", help="Show every row, not just the largest.")]
-
-
+@click.command()
+@flags.file
+@flags.hardware
+@flags.sets
+@flags.mesh
+@click.option("--suggest", is_flag=True, help="Search for annotations that move less.")
+@click.option(
+    "--budget",
+    type=flags.Amount(),
+    default=30,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long --suggest, or the search for constraints, may take.",
+)
+@click.option(
+    "--partitioner",
+    type=click.Choice(Partitioner, case_sensitive=False),
+    default="spmdsim",
+    show_default=True,
+    help="With xla, report on the installed XLA's partition.",
+)
+@click.option("--partitioned", type=flags.PATH, help="Report on the partition in this XLA dump.")
+@flags.compile_for
+@flags.topology
+@flags.compiler_flag
+@flags.compile_seconds
+@flags.partition_only
+@click.option(
+    "--slices", type=click.IntRange(min=1), help="How many TPU slices or GPU nodes the first mesh axes span."
+)
+@click.option(
+    "--timeline", type=flags.PATH, metavar="FILE", help="Write the step's timeline, for ui.perfetto.dev."
+)
+@flags.everything
+@flags.devices
+@flags.limit
+@flags.identity
+@flags.user_package
+@flags.json
+@flags.html
+@flags.no_source
 def command(
-    file: File,
-    hardware: HardwareChoice = None,
-    sets: Set = None,
-    mesh: MeshSizes = None,
-    suggest: Annotated[
-        bool, typer.Option("--suggest", help="Search for annotations that move less.")
-    ] = False,
-    budget: Annotated[
-        float,
-        typer.Option(
-            min=0, metavar="SECONDS", help="How long --suggest, or the search for constraints, may take."
-        ),
-    ] = 30,
-    partitioner: Annotated[
-        Partitioner, typer.Option(help="With xla, report on the installed XLA's partition.")
-    ] = Partitioner.SPMDSIM,
-    partitioned: Annotated[
-        Path | None, typer.Option(help="Report on the partition in this XLA dump.")
-    ] = None,
-    compile_for: compiling.CompileFor = None,
-    topology: compiling.Topology = None,
-    compiler_flag: compiling.CompilerFlag = None,
-    compile_seconds: compiling.CompileSeconds = None,
-    partition_only: compiling.PartitionOnly = False,
-    slices: Annotated[
-        int | None, typer.Option(min=1, help="How many TPU slices or GPU nodes the first mesh axes span.")
-    ] = None,
-    timeline: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the step's timeline, for ui.perfetto.dev.")
-    ] = None,
-    everything: Everything = False,
-    devices: Devices = None,
-    limit: Limit = None,
-    identity: Identity = None,
-    user_package: UserPackage = None,
-    json: Json = False,
-    html: Html = None,
-    no_source: NoSource = False,
+    file: Path,
+    hardware: str | None,
+    sets: Sequence[str],
+    mesh: str | None,
+    suggest: bool,
+    budget: float,
+    partitioner: Partitioner,
+    partitioned: Path | None,
+    compile_for: str | None,
+    topology: str | None,
+    compiler_flag: Sequence[str],
+    compile_seconds: float | None,
+    partition_only: bool,
+    slices: int | None,
+    timeline: Path | None,
+    everything: bool,
+    devices: int | None,
+    limit: Sequence[str],
+    identity: Sequence[str],
+    user_package: Sequence[str],
+    json: bool,
+    html: Path | None,
+    no_source: bool,
 ) -> None:
     """Show the collectives and their causes, memory and time. Needs no data."""
-    from spmdsim.analysis.costs.hardware import in_slices, load_hardware, with_topology
     from spmdsim.analysis.costs.summary import Costs
     from spmdsim.api.plan import partition
     from spmdsim.report import plan as report
@@ -115,14 +117,15 @@ def command(
     to_compile = None if hardware and not compile_for else topology
     target = compiling.parse_target(compile_for, to_compile, compiler_flag, compile_seconds, partition_only)
     hardware = hardware or compile_for
-    chip = load_hardware(hardware) if hardware else None
+    chip = parse_hardware(hardware, topology, is_compiled=bool(target))
     if not chip and (slices or timeline):
         raise InputError("no chip is chosen", "Add --hardware CHIP.", "--slices" if slices else "--timeline")
-    if chip and topology and (not target or len(topology.split("x")) == chip.torus_dims):
-        chip = with_topology(chip, topology)
     with working("Reading"):
         program = open_program(file, devices, limit, sets, mesh, identity, chip, user_package)
-    chip = chip and in_slices(chip, program.source.devices, slices)
+    if chip:
+        from spmdsim.analysis.costs.hardware import in_slices
+
+        chip = in_slices(chip, program.source.devices, slices)
     with working("Partitioning"):
         costs = Costs(partition(program).partitioned, chip)
     wants_xla = target or partitioned or partitioner is Partitioner.XLA
@@ -176,7 +179,7 @@ def command(
         if suggest:
             report.print_suggestions(console, costs, suggestions())
     if failure:
-        raise typer.Exit(1)
+        raise SystemExit(1)
 
 
 def _review(

@@ -1,15 +1,15 @@
 """`spmdsim run`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from spmdsim.cli import compiling, options
+from spmdsim.cli import compiling, flags, options
 from spmdsim.cli.page import page_file
 from spmdsim.report.console import counted
 from spmdsim.report.terminal import make_console, print_json, working
@@ -23,60 +23,74 @@ if TYPE_CHECKING:
     from spmdsim.scenario.replay import Outcome, Request
 
 
-def _path(flag: str, metavar: str, help: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=help)
-
-
+@click.command()
+@click.argument(
+    "files",
+    type=flags.PATH,
+    nargs=-1,
+    required=True,
+    help="Modules, train.py:step, scenarios, folders of scenarios, or - for stdin.",
+    callback=flags.prepare_to_read,
+)
+@click.option("--seed", type=click.IntRange(min=0), help="Draws the inputs that are not given. [default: 0]")
+@click.option("--inputs", type=flags.PATH, metavar="NPZ", help="Read inputs, by name or as arr_0, arr_1, ...")
+@click.option("--outputs", type=flags.PATH, metavar="NPZ", help="Save the sharded program's results.")
+@click.option("--tolerance", type=flags.Amount(), help="Replace the dtypes' tolerances.")
+@click.option("--watch", multiple=True, metavar="VALUE", help="Log a value, by name or FILE:LINE.")
+@click.option("--logs", type=flags.PATH, metavar="NPZ", help="Save the logged tensors.")
+@flags.sets
+@flags.mesh
+@click.option("--platform", metavar="cpu|gpu|tpu", help="Where JAX runs.")
+@click.option("--backend", metavar="numpy|jax", help="Simulated devices, or real ones.")
+@click.option("--partitioner", metavar="spmdsim|xla", help="Also check XLA's partition.")
+@click.option("--partitioned", type=flags.PATH, metavar="FILE", help="Also check a partitioned XLA dump.")
+@flags.compile_for
+@flags.topology
+@flags.compiler_flag
+@flags.compile_seconds
+@click.option("--record", type=flags.PATH, metavar="YAML", help="Write a scenario that pins this plan.")
+@click.option(
+    "--reproducer",
+    type=flags.PATH,
+    metavar="YAML|PY",
+    help="Write the smallest failing scenario, or JAX script.",
+)
+@flags.devices
+@flags.limit
+@flags.identity
+@flags.user_package
+@click.option("-v", "--verbose", is_flag=True, help="Show every report and every row.")
+@flags.json
+@flags.html
+@flags.no_source
 def command(
-    files: Annotated[
-        list[Path],
-        typer.Argument(
-            help="Modules, train.py:step, scenarios, folders of scenarios, or - for stdin.",
-            callback=options.prepare_to_read,
-        ),
-    ],
-    seed: Annotated[
-        int | None, typer.Option(min=0, help="Draws the inputs that are not given. [default: 0]")
-    ] = None,
-    inputs: Annotated[
-        Path | None, _path("--inputs", "NPZ", "Read inputs, by name or as arr_0, arr_1, ...")
-    ] = None,
-    outputs: Annotated[Path | None, _path("--outputs", "NPZ", "Save the sharded program's results.")] = None,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="Replace the dtypes' tolerances.")] = None,
-    watch: Annotated[
-        list[str] | None, typer.Option(metavar="VALUE", help="Log a value, by name or FILE:LINE.")
-    ] = None,
-    logs: Annotated[Path | None, _path("--logs", "NPZ", "Save the logged tensors.")] = None,
-    sets: options.Set = None,
-    mesh: options.MeshSizes = None,
-    platform: Annotated[str | None, typer.Option(metavar="cpu|gpu|tpu", help="Where JAX runs.")] = None,
-    backend: Annotated[
-        str | None, typer.Option(metavar="numpy|jax", help="Simulated devices, or real ones.")
-    ] = None,
-    partitioner: Annotated[
-        str | None, typer.Option(metavar="spmdsim|xla", help="Also check XLA's partition.")
-    ] = None,
-    partitioned: Annotated[
-        Path | None, _path("--partitioned", "FILE", "Also check a partitioned XLA dump.")
-    ] = None,
-    compile_for: compiling.CompileFor = None,
-    topology: compiling.Topology = None,
-    compiler_flag: compiling.CompilerFlag = None,
-    compile_seconds: compiling.CompileSeconds = None,
-    record: Annotated[Path | None, _path("--record", "YAML", "Write a scenario that pins this plan.")] = None,
-    reproducer: Annotated[
-        Path | None, _path("--reproducer", "YAML|PY", "Write the smallest failing scenario, or JAX script.")
-    ] = None,
-    devices: options.Devices = None,
-    limit: options.Limit = None,
-    identity: options.Identity = None,
-    user_package: options.UserPackage = None,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Show every report and every row.")
-    ] = False,
-    json: options.Json = False,
-    html: options.Html = None,
-    no_source: options.NoSource = False,
+    files: Sequence[Path],
+    seed: int | None,
+    inputs: Path | None,
+    outputs: Path | None,
+    tolerance: float | None,
+    watch: Sequence[str],
+    logs: Path | None,
+    sets: Sequence[str],
+    mesh: str | None,
+    platform: str | None,
+    backend: str | None,
+    partitioner: str | None,
+    partitioned: Path | None,
+    compile_for: str | None,
+    topology: str | None,
+    compiler_flag: Sequence[str],
+    compile_seconds: float | None,
+    record: Path | None,
+    reproducer: Path | None,
+    devices: int | None,
+    limit: Sequence[str],
+    identity: Sequence[str],
+    user_package: Sequence[str],
+    verbose: bool,
+    json: bool,
+    html: Path | None,
+    no_source: bool,
 ) -> None:
     """Partition programs, run them, and check them against their unsharded results."""
     claim_gpu_memory_as_needed()
@@ -97,9 +111,7 @@ def command(
     )
     given = {key: value for key, value in chosen.items() if value is not None}
     what_if, limits = options.parse_what_if(sets, mesh), options.parse_limits(limit)
-    request = Request(
-        given, devices, inputs, what_if, watch or [], limits, identity or [], user_package or []
-    )
+    request = Request(given, devices, inputs, what_if, [*watch], limits, [*identity], [*user_package])
     paths = list(expand(files))
     saves = {"--outputs": outputs, "--logs": logs, "--record": record, "--reproducer": reproducer}
     saves["--html"], page = html, page_file(html, no_source)
@@ -127,7 +139,7 @@ def command(
         print_json("run", {"ok": not status, "runs": listed})
     elif len(paths) > 1:
         print_totals(console, outcomes)
-    raise typer.Exit(status)
+    raise SystemExit(status)
 
 
 def _require_safe(saves: dict[str, Path], programs: list[Path], other_inputs: list[Path | None]) -> None:

@@ -2,30 +2,16 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from spmdsim.cli import compiling
-from spmdsim.cli.options import (
-    Devices,
-    File,
-    Html,
-    Identity,
-    Json,
-    Limit,
-    MeshSizes,
-    NoSource,
-    Set,
-    UserPackage,
-    parse_limits,
-    parse_what_if,
-)
+from spmdsim.cli import compiling, flags
+from spmdsim.cli.options import parse_hardware, parse_limits, parse_what_if
 from spmdsim.cli.page import page_file
-from spmdsim.cli.plan import Everything, HardwareChoice
 from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.errors import InputError
 from spmdsim.support.files import require_not_an_input, write_file
@@ -36,50 +22,73 @@ if TYPE_CHECKING:
 _BYTES = re.compile(r"\s*(\d*\.?\d+(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
+@click.command()
+@flags.file
+@flags.hardware
+@click.option(
+    "--max-memory", metavar="BYTES", help="The most memory at the peak, as in 40GiB. [default: the chip's]"
+)
+@click.option(
+    "--chips", type=click.IntRange(min=2), help="Search the shapes of a mesh of this many devices too."
+)
+@click.option(
+    "--pin", multiple=True, metavar="VALUE", help="Keep the annotation of an argument, a pattern or a line."
+)
+@click.option(
+    "--any-traffic", is_flag=True, help="Take the fastest plan, even if it sends more to gain under 10%."
+)
+@flags.sets
+@flags.mesh
+@click.option("-o", "--output", type=flags.PATH, help="Write the annotated module here.")
+@click.option(
+    "--budget",
+    type=flags.Amount(),
+    default=50,
+    show_default=True,
+    metavar="SECONDS",
+    help="Give the best so far after this long.",
+)
+@flags.compile_for
+@flags.topology
+@flags.compiler_flag
+@flags.compile_seconds
+@click.option(
+    "--slices", type=click.IntRange(min=1), help="How many TPU slices or GPU nodes the first mesh axes span."
+)
+@flags.everything
+@flags.devices
+@flags.limit
+@flags.identity
+@flags.user_package
+@flags.json
+@flags.html
+@flags.no_source
 def command(
-    file: File,
-    hardware: HardwareChoice = None,
-    max_memory: Annotated[
-        str | None,
-        typer.Option(metavar="BYTES", help="The most memory at the peak, as in 40GiB. [default: the chip's]"),
-    ] = None,
-    chips: Annotated[
-        int | None, typer.Option(min=2, help="Search the shapes of a mesh of this many devices too.")
-    ] = None,
-    pin: Annotated[
-        list[str] | None,
-        typer.Option(metavar="VALUE", help="Keep the annotation of an argument, a pattern or a line."),
-    ] = None,
-    any_traffic: Annotated[
-        bool,
-        typer.Option("--any-traffic", help="Take the fastest plan, even if it sends more to gain under 10%."),
-    ] = False,
-    sets: Set = None,
-    mesh: MeshSizes = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the annotated module here.")
-    ] = None,
-    budget: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="Give the best so far after this long.")
-    ] = 50,
-    compile_for: compiling.CompileFor = None,
-    topology: compiling.Topology = None,
-    compiler_flag: compiling.CompilerFlag = None,
-    compile_seconds: compiling.CompileSeconds = None,
-    slices: Annotated[
-        int | None, typer.Option(min=1, help="How many TPU slices or GPU nodes the first mesh axes span.")
-    ] = None,
-    everything: Everything = False,
-    devices: Devices = None,
-    limit: Limit = None,
-    identity: Identity = None,
-    user_package: UserPackage = None,
-    json: Json = False,
-    html: Html = None,
-    no_source: NoSource = False,
+    file: Path,
+    hardware: str | None,
+    max_memory: str | None,
+    chips: int | None,
+    pin: Sequence[str],
+    any_traffic: bool,
+    sets: Sequence[str],
+    mesh: str | None,
+    output: Path | None,
+    budget: float,
+    compile_for: str | None,
+    topology: str | None,
+    compiler_flag: Sequence[str],
+    compile_seconds: float | None,
+    slices: int | None,
+    everything: bool,
+    devices: int | None,
+    limit: Sequence[str],
+    identity: Sequence[str],
+    user_package: Sequence[str],
+    json: bool,
+    html: Path | None,
+    no_source: bool,
 ) -> None:
     """Find the shardings with the least step time that fit in memory. Needs no annotations."""
-    from spmdsim.analysis.costs.hardware import load_hardware, with_topology
     from spmdsim.api.overrides import apply_overrides
     from spmdsim.report.search import print_search
     from spmdsim.report.search_json import search_json
@@ -92,9 +101,9 @@ def command(
     target = compiling.parse_target(
         compile_for, topology if compile_for else None, compiler_flag, compile_seconds
     )
-    chip, most = load_hardware(choice), None if max_memory is None else parse_bytes(max_memory)
-    if topology and (not target or len(topology.split("x")) == chip.torus_dims):
-        chip = with_topology(chip, topology)
+    chip = parse_hardware(choice, topology, is_compiled=bool(target))
+    most = None if max_memory is None else parse_bytes(max_memory)
+    assert chip is not None
     what_if, inputs = parse_what_if(sets, mesh), [file, Path(choice)]
     page = page_file(html, no_source, *inputs)
     if html and output and html.resolve() == output.resolve():
@@ -102,23 +111,23 @@ def command(
     if output:
         require_not_an_input(output, inputs)
     with working("Reading") as say:
-        source = read_source(file, parse_limits(limit), identity or ())
+        source = read_source(file, parse_limits(limit), identity)
         is_traced = bool(source.scenario) or source.function is not None
 
         def opened(sizes: Mapping[str, int], count: int | None) -> "Program":
             changed = replace(what_if, mesh=sizes)
-            job = build_job(source, count, changed if is_traced else parse_what_if(None, None), chip.chip)
+            job = build_job(source, count, changed if is_traced else parse_what_if((), None), chip.chip)
             inputs.extend(job.files)
             # An axis that no annotation names is of use here, since the search brings its own.
             program = job.program if is_traced else apply_overrides(job.program, changed, complete=False)
-            count_as_users(program.source, user_package or ())
+            count_as_users(program.source, user_package)
             return program
 
         def retrace(sizes: Mapping[str, int]) -> "Program":
             return opened(sizes, math.prod(sizes.values()) if source.function is not None else None)
 
         program = opened(what_if.mesh, devices)
-        pins = [*(pin or ()), *(name for name, _ in what_if.specs)]
+        pins = [*(pin), *(name for name, _ in what_if.specs)]
         found = search(
             program,
             Request(chip, most, chips, pins, budget, slices, any_traffic, say),
@@ -141,7 +150,7 @@ def command(
     compiled = found.compiled
     may_fit = compiled.best.fits if compiled and compiled.best else found.best.fits or found.is_too_close
     if (compiled and compiled.failure) or not may_fit:
-        raise typer.Exit(1)
+        raise SystemExit(1)
 
 
 def parse_bytes(text: str) -> int:

@@ -1,11 +1,11 @@
 """`spmdsim sharding`: spell, draw and compare shardings. It never imports jax."""
 
 import re
-from typing import Annotated
+from collections.abc import Sequence
 
-import typer
+import click
 
-from spmdsim.cli.options import Json
+from spmdsim.cli import flags
 from spmdsim.report.sharding import print_shardings, shardings_json
 from spmdsim.report.terminal import print_json
 from spmdsim.sharding import Mesh, Sharding
@@ -15,17 +15,13 @@ from spmdsim.sharding.tiles import is_anonymous
 from spmdsim.support.errors import InputError, SpmdsimError
 
 
-def command(
-    texts: Annotated[list[str], typer.Argument(metavar="TEXT...", help="V1, V2, V3, Shardy or P(...).")],
-    mesh: Annotated[
-        str | None, typer.Option(metavar="AXIS=N,...", help="The mesh of a P(...) or an @mesh.")
-    ] = None,
-    shape: Annotated[str | None, typer.Option(metavar="N,...", help="Label tiles with index ranges.")] = None,
-    to: Annotated[
-        str | None, typer.Option(metavar="NOTATION", help="Print only v1, v2, v3, shardy or spec.")
-    ] = None,
-    json: Json = False,
-) -> None:
+@click.command()
+@click.argument("texts", nargs=-1, required=True, metavar="TEXT...", help="V1, V2, V3, Shardy or P(...).")
+@click.option("--mesh", metavar="AXIS=N,...", help="The mesh of a P(...) or an @mesh.")
+@click.option("--shape", metavar="N,...", help="Label tiles with index ranges.")
+@click.option("--to", metavar="NOTATION", help="Print only v1, v2, v3, shardy or spec.")
+@flags.json
+def command(texts: Sequence[str], mesh: str | None, shape: str | None, to: str | None, json: bool) -> None:
     """Spell a sharding in every notation and draw its tiles; given more, compare each with the first."""
     if to and json:
         raise InputError("--to prints bare text", "Leave it out: --json has every spelling.")
@@ -54,7 +50,7 @@ def _parse_shape(text: str) -> list[int]:
     return list(map(int, sizes))
 
 
-def _first_named_mesh(texts: list[str]) -> Mesh | None:
+def _first_named_mesh(texts: Sequence[str]) -> Mesh | None:
     """A text that has no axis names of its own borrows another's."""
     for text in texts:
         try:

@@ -1,24 +1,14 @@
 """`spmdsim trace`."""
 
+from collections.abc import Sequence
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from spmdsim.cli.options import (
-    Devices,
-    File,
-    Html,
-    Identity,
-    Json,
-    Limit,
-    LowerFor,
-    MeshSizes,
-    NoSource,
-    Set,
-    UserPackage,
-    open_program,
-)
+from spmdsim.cli import flags
+from spmdsim.cli.options import open_program, parse_hardware
 from spmdsim.cli.page import page_file
 from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.errors import InputError
@@ -32,36 +22,48 @@ class Oracle(StrEnum):
     XLA = "xla"
 
 
+@click.command()
+@flags.file
+@click.option("--value", "values", multiple=True, metavar="VALUE", help="Only the steps behind this value.")
+@click.option("--axis", "axes", multiple=True, metavar="AXIS", help="Only the steps that move this axis.")
+@click.option("--line", "lines", multiple=True, metavar="FILE:LINE", help="Only this source line's steps.")
+@click.option("--all", "everything", is_flag=True, help="Show every step, however many.")
+@click.option("--ir", is_flag=True, help="Print the IR after each pass.")
+@flags.html
+@flags.no_source
+@click.option(
+    "--against",
+    type=click.Choice(Oracle, case_sensitive=False),
+    help="List the values on which the installed XLA, or Shardy's bare pass, disagrees.",
+)
+@flags.sets
+@flags.mesh
+@flags.lower_for
+@flags.devices
+@flags.limit
+@flags.identity
+@flags.user_package
+@flags.json
 def command(
-    file: File,
-    values: Annotated[
-        list[str] | None, typer.Option("--value", metavar="VALUE", help="Only the steps behind this value.")
-    ] = None,
-    axes: Annotated[
-        list[str] | None, typer.Option("--axis", metavar="AXIS", help="Only the steps that move this axis.")
-    ] = None,
-    lines: Annotated[
-        list[str] | None, typer.Option("--line", metavar="FILE:LINE", help="Only this source line's steps.")
-    ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Show every step, however many.")] = False,
-    ir: Annotated[bool, typer.Option("--ir", help="Print the IR after each pass.")] = False,
-    html: Html = None,
-    no_source: NoSource = False,
-    against: Annotated[
-        Oracle | None,
-        typer.Option(help="List the values on which the installed XLA, or Shardy's bare pass, disagrees."),
-    ] = None,
-    sets: Set = None,
-    mesh: MeshSizes = None,
-    hardware: LowerFor = None,
-    devices: Devices = None,
-    limit: Limit = None,
-    identity: Identity = None,
-    user_package: UserPackage = None,
-    json: Json = False,
+    file: Path,
+    values: Sequence[str],
+    axes: Sequence[str],
+    lines: Sequence[str],
+    everything: bool,
+    ir: bool,
+    html: Path | None,
+    no_source: bool,
+    against: Oracle | None,
+    sets: Sequence[str],
+    mesh: str | None,
+    hardware: str | None,
+    devices: int | None,
+    limit: Sequence[str],
+    identity: Sequence[str],
+    user_package: Sequence[str],
+    json: bool,
 ) -> None:
     """Show propagation step by step, or compare its result with XLA's or Shardy's."""
-    from spmdsim.analysis.costs.hardware import load_hardware
     from spmdsim.analysis.shardings.trace import filtered, trace_module
     from spmdsim.report import trace as report
     from spmdsim.support.plugins import load_plugins
@@ -82,14 +84,14 @@ def command(
             sets,
             mesh,
             identity,
-            load_hardware(hardware) if hardware else None,
+            parse_hardware(hardware),
             user_package,
         )
     if against:
         _compare(program, against, json)
         return
     with working("Propagating"):
-        trace = filtered(trace_module(program.source, ir), values or (), axes or (), lines or ())
+        trace = filtered(trace_module(program.source, ir), values, axes, lines)
     if page:
         from spmdsim.report.page.plan import trace_page
 
@@ -112,4 +114,4 @@ def _compare(program: "Program", oracle: Oracle, json: bool) -> None:
     else:
         report.print_comparison(make_console(), comparison)
     if comparison.differences:
-        raise typer.Exit(1)
+        raise SystemExit(1)

@@ -1,37 +1,47 @@
 """`spmdsim verify`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from spmdsim.cli import compiling, options
+from spmdsim.cli import compiling, flags, options
 from spmdsim.report.terminal import make_console, print_json, working
 from spmdsim.support.errors import InputError
 
 
+@click.command()
+@flags.file
+@click.option("--partitioner", metavar="spmdsim|xla", help="Whose partition to prove. [default: spmdsim]")
+@click.option("--partitioned", type=flags.PATH, metavar="FILE", help="Prove a partitioned XLA dump.")
+@flags.compile_for
+@flags.topology
+@flags.compiler_flag
+@flags.compile_seconds
+@flags.sets
+@flags.mesh
+@flags.devices
+@flags.limit
+@flags.identity
+@flags.user_package
+@flags.json
 def command(
-    file: options.File,
-    partitioner: Annotated[
-        str | None, typer.Option(metavar="spmdsim|xla", help="Whose partition to prove. [default: spmdsim]")
-    ] = None,
-    partitioned: Annotated[
-        Path | None, typer.Option("--partitioned", metavar="FILE", help="Prove a partitioned XLA dump.")
-    ] = None,
-    compile_for: compiling.CompileFor = None,
-    topology: compiling.Topology = None,
-    compiler_flag: compiling.CompilerFlag = None,
-    compile_seconds: compiling.CompileSeconds = None,
-    sets: options.Set = None,
-    mesh: options.MeshSizes = None,
-    devices: options.Devices = None,
-    limit: options.Limit = None,
-    identity: options.Identity = None,
-    user_package: options.UserPackage = None,
-    json: options.Json = False,
+    file: Path,
+    partitioner: str | None,
+    partitioned: Path | None,
+    compile_for: str | None,
+    topology: str | None,
+    compiler_flag: Sequence[str],
+    compile_seconds: float | None,
+    sets: Sequence[str],
+    mesh: str | None,
+    devices: int | None,
+    limit: Sequence[str],
+    identity: Sequence[str],
+    user_package: Sequence[str],
+    json: bool,
 ) -> None:
     """Prove that the per-device program computes the global one, at full size and with no data."""
-    from spmdsim.analysis.costs.hardware import load_hardware
     from spmdsim.checking.checker import Options
     from spmdsim.checking.proof import prove_partition
     from spmdsim.report.verify import print_proof, proof_json
@@ -41,7 +51,7 @@ def command(
         raise InputError("one partition is proved at a time", "Keep one of these.", " and ".join(chosen))
     target = compiling.parse_target(compile_for, topology, compiler_flag, compile_seconds, bool(compile_for))
     choice = Options(partitioner=partitioner or "spmdsim", partitioned=partitioned, target=target)
-    chip = load_hardware(compile_for) if compile_for else None
+    chip = options.parse_hardware(compile_for)
     program = options.open_program(file, devices, limit, sets, mesh, identity, chip, user_package)
     with working(f"Proving {file}"):
         proof = prove_partition(program, choice)
@@ -49,4 +59,4 @@ def command(
         print_json("verify", proof_json(proof))
     else:
         print_proof(make_console(), proof)
-    raise typer.Exit(0 if proof else 1)
+    raise SystemExit(0 if proof else 1)

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
-from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.memory.contents import Held, Usage, by_usage
 from spmdsim.analysis.costs.memory.verdict import GPU_DEFAULT_SHARE, Fit, Verdict
 from spmdsim.analysis.costs.summary import Costs
@@ -14,6 +13,9 @@ from spmdsim.analysis.naming import noun
 from spmdsim.report.console import size_text, table
 from spmdsim.report.plan_text import Part, more, source_text
 from spmdsim.report.unpriced import caveat, qualified
+
+if TYPE_CHECKING:  # it brings pydantic
+    from spmdsim.analysis.costs.hardware import Hardware
 
 _MOST_HELD, _MOST_SAVINGS = 5, 3
 _STYLES = {Verdict.FITS: "green", Verdict.TOO_CLOSE: "bold yellow", Verdict.DOES_NOT_FIT: "bold red"}
@@ -64,7 +66,7 @@ def _held_json(held: Held) -> dict[str, Any]:
     return {"purpose": fields.pop("usage").value, **fields, "type": str(held.type)}
 
 
-def _verdict(costs: Costs, fit: Fit, hardware: Hardware) -> Text:
+def _verdict(costs: Costs, fit: Fit, hardware: "Hardware") -> Text:
     verdict, is_stated = fit.verdict, bool(costs.program.memory)
     text = Text.assemble(
         (verdict.value, _STYLES[verdict]),

@@ -155,3 +155,11 @@ def test_the_estimate_covers_a_whole_check(dtype):
         check_plan(
             spmdsim.partition(spmdsim.load(text, limits=spmdsim.Limits(memory_bytes=least - 1))), Options()
         )
+
+
+@pytest.mark.parametrize("number", ["nan", "-1", "much"])
+@pytest.mark.parametrize("command", ["run --tolerance", "plan --budget", "plan --compile-seconds"])
+def test_an_amount_must_be_a_number_and_not_negative(cli, command, number):
+    name, option = command.split()
+    outcome = cli(name, "unread.mlir", option, number)
+    assert outcome.status == 2 and f"Invalid value for '{option}'" in outcome.err

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from ruamel.yaml import YAML, YAMLError
 
 from spmdsim.api.chips import Chip
 from spmdsim.support.errors import InputError, suggest
@@ -25,8 +26,7 @@ _REMEDY = "Give flops, memory_bytes, memory_bandwidth and link_bandwidth, or sta
 class Hardware(BaseModel):
     """Rates are per device and second, and bandwidths are one way."""
 
-    # Most plans name no hardware, so the validator is built on first use.
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
     version: Literal[1] = 1
     name: str
@@ -162,8 +162,6 @@ def _read(path: str) -> dict[Any, Any]:
 
 
 def _parsed(text: str, path: str) -> Any:
-    from ruamel.yaml import YAML, YAMLError  # slow to import, and most plans name no hardware
-
     try:
         return YAML(typ="safe").load(text)
     except (YAMLError, RecursionError, ValueError) as error:

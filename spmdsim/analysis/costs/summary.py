@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from spmdsim.analysis.costs.arithmetic import total_flops
 from spmdsim.analysis.costs.blame import Blame, blame
 from spmdsim.analysis.costs.breakdown import Share, break_down
 from spmdsim.analysis.costs.fusion import Fusion, Schedule, fuse, schedule
-from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.memory.advice import Saving, find_savings
 from spmdsim.analysis.costs.memory.compiled import compiled_memory
 from spmdsim.analysis.costs.memory.contents import Contents, Held
@@ -26,6 +25,9 @@ from spmdsim.analysis.shardings.provenance import Provenance
 from spmdsim.spmd.program import DeviceProgram
 from spmdsim.support.allocation import building_a_graph
 
+if TYPE_CHECKING:  # it brings pydantic
+    from spmdsim.analysis.costs.hardware import Hardware
+
 
 class Totals(NamedTuple):
     traffic_bytes: float
@@ -38,7 +40,7 @@ class Costs:
     """Each part is worked out when it is first asked for. None needs data."""
 
     program: DeviceProgram
-    hardware: Hardware | None = None
+    hardware: "Hardware | None" = None
 
     @building_a_graph()
     def work_out(self) -> None:

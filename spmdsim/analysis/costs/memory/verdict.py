@@ -1,13 +1,15 @@
 """Whether a program fits a chip, given how far the estimate has been from the compilers."""
 
 from enum import Enum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.memory.timeline import Memory
 from spmdsim.analysis.costs.xla_gathers import possible_gather_bytes
 from spmdsim.analysis.roles import Roles
 from spmdsim.spmd.program import DeviceProgram
+
+if TYPE_CHECKING:  # it brings pydantic
+    from spmdsim.analysis.costs.hardware import Hardware
 
 _USABLE_SHARE = {"tpu": 0.96, "gpu": 0.95}
 """A TPU's runtime keeps up to 4% for itself. On a GPU, CUDA and NCCL allocate outside XLA's pool."""
@@ -44,7 +46,7 @@ class Fit(NamedTuple):
         return Verdict.DOES_NOT_FIT if self.least_bytes > self.usable_bytes else Verdict.TOO_CLOSE
 
 
-def judge_fit(program: DeviceProgram, memory: Memory, slack: int, roles: Roles, hardware: Hardware) -> Fit:
+def judge_fit(program: DeviceProgram, memory: Memory, slack: int, roles: Roles, hardware: "Hardware") -> Fit:
     """`slack` is what another order of the kernels may add."""
     platform = hardware.platform or ""
     usable = int(hardware.memory_bytes * _USABLE_SHARE.get(platform, min(_USABLE_SHARE.values())))

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from spmdsim.analysis.costs.arithmetic import flops_by_op
 from spmdsim.analysis.costs.fusion import Fusion
-from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.timing.links import Interconnect
 from spmdsim.analysis.costs.timing.timeline import Scheduler, Timeline, Work
 from spmdsim.analysis.costs.timing.topology import Topology
@@ -14,12 +14,15 @@ from spmdsim.analysis.costs.traffic import Collective
 from spmdsim.ir import Instruction
 from spmdsim.spmd.program import DeviceProgram
 
+if TYPE_CHECKING:  # it brings pydantic
+    from spmdsim.analysis.costs.hardware import Hardware
+
 
 @dataclass(frozen=True)
 class StepTime:
     """In seconds. The total is compute, and what compute does not hide of the collectives and the copies."""
 
-    hardware: Hardware
+    hardware: "Hardware"
     topology: Topology
     timeline: Timeline
     matrix: float
@@ -56,7 +59,7 @@ class StepTime:
 
 
 def step_time(
-    program: DeviceProgram, hardware: Hardware, fusion: Fusion, collectives: Sequence[Collective]
+    program: DeviceProgram, hardware: "Hardware", fusion: Fusion, collectives: Sequence[Collective]
 ) -> StepTime:
     module = program.module
     has_no_mesh = program.source.is_partitioned

@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from spmdsim.analysis.costs.arithmetic import flops
 from spmdsim.analysis.costs.fusion import Kernel, Kind
-from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.ir import Instruction
+
+if TYPE_CHECKING:  # it brings pydantic
+    from spmdsim.analysis.costs.hardware import Hardware
 
 _FEWEST_ROWS = 8
 _ALGORITHM = re.compile(r"lhs_precision_type = (\w+).*num_primitive_operations = (\d+)")
@@ -30,7 +32,7 @@ def multiplies(op: Instruction) -> bool:
 
 
 def kernel_seconds(
-    kernel: Kernel, hardware: Hardware, flops_of: Callable[[Instruction], int] = flops
+    kernel: Kernel, hardware: "Hardware", flops_of: Callable[[Instruction], int] = flops
 ) -> float:
     """`flops_of` may look up what was counted beforehand."""
     root = kernel.root
@@ -53,14 +55,14 @@ def kernel_seconds(
     return roofline(hardware, moved, vector, matrix_seconds(root, hardware))
 
 
-def roofline(hardware: Hardware, moved: float, vector_flops: float = 0, matrix: float = 0) -> float:
+def roofline(hardware: "Hardware", moved: float, vector_flops: float = 0, matrix: float = 0) -> float:
     """Where arithmetic and memory take equally long, neither quite hides the other: the corner is round."""
     memory = moved / (hardware.memory_bandwidth * hardware.memory_efficiency)
     arithmetic = max(matrix, vector_flops / (hardware.vector_flops or hardware.flops))
     return hardware.kernel_latency + math.hypot(arithmetic, memory)
 
 
-def matrix_seconds(op: Instruction, hardware: Hardware) -> float:
+def matrix_seconds(op: Instruction, hardware: "Hardware") -> float:
     """The time in the matrix units, which work on whole tiles."""
     tile = hardware.matrix_tile
     if attention := op.traits.attention and op.traits.attention(op):
@@ -75,7 +77,7 @@ def matrix_seconds(op: Instruction, hardware: Hardware) -> float:
     return matmul_seconds(_as_matmul(op, count), widest.dtype, hardware, str(op.attrs.get("verbatim", "")))
 
 
-def matmul_seconds(matmul: Matmul, dtype: str, hardware: Hardware, precision: str = "") -> float:
+def matmul_seconds(matmul: Matmul, dtype: str, hardware: "Hardware", precision: str = "") -> float:
     """One operand lies in the units, in whole tiles, and the other streams by. The compiler chooses which."""
     batch, rows, columns, depth = matmul
     tile, fewest = hardware.matrix_tile, min(hardware.matrix_tile, _FEWEST_ROWS)
@@ -87,7 +89,7 @@ def matmul_seconds(matmul: Matmul, dtype: str, hardware: Hardware, precision: st
     return seconds
 
 
-def _peak(dtype: str, precision: str, hardware: Hardware) -> float:
+def _peak(dtype: str, precision: str, hardware: "Hardware") -> float:
     """`precision` is the op's `precision_config` and `algorithm`, as written."""
     if dtype in ("c64", "c128"):  # four real products
         return _peak("f32" if dtype == "c64" else "f64", precision, hardware) / 4

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.timing.topology import NETWORK, Stretch, Topology
 from spmdsim.analysis.costs.traffic import SUMS, axes_along
 from spmdsim.ir import Attrs, Instruction
@@ -14,6 +13,9 @@ from spmdsim.ir.pairs import distances
 from spmdsim.ir.traffic import group_size, payload_bytes
 from spmdsim.sharding import Mesh
 from spmdsim.sharding.grid import Digit, cuts_of, is_chain
+
+if TYPE_CHECKING:  # it brings pydantic
+    from spmdsim.analysis.costs.hardware import Hardware
 
 _POINT_TO_POINT = ("collective_permute", "collective_broadcast", "collective_reduce", "recv")
 _LINKS_WITHIN_A_CHIP = 6
@@ -31,7 +33,7 @@ class Transfer(NamedTuple):
 class Interconnect:
     """Prices collectives on one mesh. `seconds` takes a few microseconds, and needs no program."""
 
-    def __init__(self, hardware: Hardware, mesh: Mesh, unnamed: Iterable[Instruction] = ()) -> None:
+    def __init__(self, hardware: "Hardware", mesh: Mesh, unnamed: Iterable[Instruction] = ()) -> None:
         """A compiled module has lost its mesh. The groups of its collectives, `unnamed`, show the axes."""
         self._hardware, self._mesh = hardware, mesh
         self._digits, self._transfer = cache(self._find_digits), cache(self._price)

@@ -3,10 +3,9 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from spmdsim.analysis.costs.fusion import Fusion, Kernel, Kind
-from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.timing import streams
 from spmdsim.analysis.costs.timing.compute import kernel_seconds, multiplies
 from spmdsim.analysis.costs.timing.links import Interconnect
@@ -15,6 +14,9 @@ from spmdsim.analysis.costs.timing.streams import COMPUTE, Resources, Task
 from spmdsim.analysis.costs.traffic import trip_count
 from spmdsim.ir import Instruction, Region
 from spmdsim.ir.ops import BLOCKING
+
+if TYPE_CHECKING:  # it brings pydantic
+    from spmdsim.analysis.costs.hardware import Hardware
 
 _ON_COMPUTE: Resources = frozenset({COMPUTE})
 _NOTHING: Resources = frozenset()
@@ -78,7 +80,7 @@ class _Priced(NamedTuple):
 class Scheduler:
     fusion: Fusion
     flops: Mapping[Instruction, int]
-    hardware: Hardware
+    hardware: "Hardware"
     interconnect: Interconnect
     pipelines_loops: bool
 

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from itertools import combinations, product
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.sharding.grid import Digit, prime_factors
+
+if TYPE_CHECKING:  # it brings pydantic
+    from spmdsim.analysis.costs.hardware import Hardware
 
 NETWORK = -1
 """The `side` of what lies between slices or nodes."""
@@ -23,7 +25,7 @@ class Stretch(NamedTuple):
 class Topology:
     """It takes no time for each device."""
 
-    def __init__(self, hardware: Hardware, mesh_shape: Sequence[int]) -> None:
+    def __init__(self, hardware: "Hardware", mesh_shape: Sequence[int]) -> None:
         devices = math.prod(mesh_shape)
         most = min(devices, hardware.domain_devices or devices)
         if hardware.sides:
@@ -53,7 +55,7 @@ class Topology:
         return self._rings[stretch.side] and stretch.stride * stretch.size >= self.sides[stretch.side]
 
 
-def _sides(hardware: Hardware, devices: int) -> list[int]:
+def _sides(hardware: "Hardware", devices: int) -> list[int]:
     """Unless a topology is given, a slice is as near to a square or a cube as it can be."""
     if not hardware.torus_dims:
         return [devices]
