@@ -61,6 +61,7 @@ def test_a_plain_plan_imports_only_what_it_needs(name):
     module = Path(__file__).parent / "data/samples/programs" / name
     found = imported_by("from spmdsim.cli import main; assert main() == 0", "plan", module)
     ours = {f"spmdsim.{part}" for part in ("checking", "cli.run", "reference", "relation", "search", "xla")}
+    ours |= {"spmdsim.runtime", *["spmdsim.formats.hlo"] * name.endswith(".mlir")}
     assert "spmdsim.report.plan" in found
     assert not found & {"bs4", "jax", "pydantic", "pygments", "ruamel.yaml", "scipy", *ours}
 

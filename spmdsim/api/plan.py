@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import networkx as nx
 import numpy as np
@@ -16,16 +16,16 @@ from spmdsim.api.program import Program
 from spmdsim.formats.exporter import to_stablehlo
 from spmdsim.ir import Module, Revision, Value
 from spmdsim.ir.printer import print_module
-from spmdsim.logs.entries import LogEntry, delivered_logs
-from spmdsim.runtime import Run
 from spmdsim.sharding import Sharding
 from spmdsim.sharding.placement import Placement
-from spmdsim.simulation.footprint import simulator_within_memory
-from spmdsim.simulation.simulator import Execution, Simulator
 from spmdsim.spmd.program import DeviceProgram
 from spmdsim.support.display import drawn
 from spmdsim.support.errors import InputError, ReplicaError, suggest
 from spmdsim.support.plugins import load_plugins
+
+if TYPE_CHECKING:  # planning alone imports no runtime
+    from spmdsim.logs.entries import LogEntry
+    from spmdsim.simulation.simulator import Execution, Simulator
 
 BACKENDS = ("numpy", "jax")
 
@@ -63,7 +63,7 @@ class Plan:
         *arrays: Any,
         backend: str = "numpy",
         platform: str | None = None,
-        on_log: Callable[[LogEntry], object] | None = None,
+        on_log: "Callable[[LogEntry], object] | None" = None,
     ) -> list[np.ndarray]:
         """Whole arrays in, whole arrays out. Raises `ReplicaError` if two copies of a result differ.
 
@@ -125,14 +125,19 @@ class Plan:
         return self.only_tensors(output_shardings(self.program, self.annotated))
 
     @cached_property
-    def simulator(self) -> Simulator:
+    def simulator(self) -> "Simulator":
         """Made once, and only if the simulation will fit in memory."""
+        from spmdsim.simulation.footprint import simulator_within_memory
+
         return simulator_within_memory(self.partitioned)
 
     def execute(
         self, arrays: Sequence[Any], backend: str = "numpy", platform: str | None = None
-    ) -> Execution:
+    ) -> "Execution":
         """Like `run`, but it also returns what the runtime measured, and lets replicas differ."""
+        from spmdsim.runtime import Run
+        from spmdsim.simulation.simulator import Execution
+
         self.annotated.require_global("run it")
         if backend not in BACKENDS:
             raise InputError(f"there is no backend {backend!r}", suggest(backend, BACKENDS))
@@ -148,7 +153,9 @@ class Plan:
     def only_tensors(self, results: Sequence[T]) -> list[T]:
         return [own for own, value in zip(results, self.annotated.results) if value.type.dtype != "token"]
 
-    def logs_of(self, execution: Execution) -> list[LogEntry]:
+    def logs_of(self, execution: "Execution") -> "list[LogEntry]":
+        from spmdsim.logs.entries import delivered_logs
+
         return delivered_logs(execution.run, self.simulator.machine) if execution.run.logs else []
 
 

@@ -2,16 +2,12 @@
 
 import re
 
-from jaxlib.mlir import ir
-
 from spmdsim.formats import evidence
 from spmdsim.formats.hlo import read_hlo
 from spmdsim.formats.hlo_header import read_header
 from spmdsim.formats.hlo_text import closing_brace
-from spmdsim.formats.importer import import_module
 from spmdsim.formats.late_forms import simplify
 from spmdsim.formats.late_text import convertible, read_remarks
-from spmdsim.formats.locations import LocationReader
 from spmdsim.formats.schedule import memory_kinds
 from spmdsim.ir import Module
 from spmdsim.ir.edit import remove_dead
@@ -28,18 +24,9 @@ def read_any_hlo(text: str, file: str, devices: int | None, limits: Limits) -> M
     module = read_hlo(convertible(text), file, devices, limits)
     module.buffers = module.buffers._replace(**memory_kinds(text))
     if why := evidence.in_hlo(text, module):
-        _take_as_partitioned(module, why, text)
+        take_as_partitioned(module, why, text)
     elif evidence.is_scheduled(text) and module.devices == 1:
         _simplify(module, text)
-    return module
-
-
-def import_any_mlir(
-    source: ir.Module, locations: LocationReader, devices: int | None, limits: Limits
-) -> Module:
-    module = import_module(source, locations, devices, None, limits)
-    if why := evidence.in_mlir(source, module):
-        _take_as_partitioned(module, why, "")
     return module
 
 
@@ -58,7 +45,7 @@ def read_partitioned(text: str, file: str, devices: int, limits: Limits) -> Modu
     return module
 
 
-def _take_as_partitioned(module: Module, why: str, hlo: str) -> None:
+def take_as_partitioned(module: Module, why: str, hlo: str) -> None:
     _make_plain(module, hlo)
     module.notes.append(f"the module is already partitioned, so its shapes are one device's shards: {why}")
 

@@ -7,15 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from jaxlib.mlir import ir
+
+from spmdsim.formats import evidence
 from spmdsim.formats.bytecode import bytecode_in, holds_bytecode
 from spmdsim.formats.dumps import module_in_dump
 from spmdsim.formats.entries import choose_computation, choose_excerpt, choose_function
 from spmdsim.formats.excerpt import excerpts, holds_module
-from spmdsim.formats.importer import MALFORMED
+from spmdsim.formats.importer import MALFORMED, import_module
 from spmdsim.formats.jaxlib_parsers import parse_mlir
 from spmdsim.formats.locations import LocationReader
 from spmdsim.formats.mlir import parse_bytecode, parse_text
-from spmdsim.formats.partitioned import import_any_mlir, read_any_hlo
 from spmdsim.formats.read_ahead import reading_of
 from spmdsim.ir import Module
 from spmdsim.support.errors import InputError, LimitError, SpmdsimError
@@ -67,10 +69,24 @@ def read_content(
             excerpt, entry = choose_excerpt(modules, entry, file)
             text = excerpt.text(file, limits)
             if excerpt.is_hlo:
+                from spmdsim.formats.partitioned import read_any_hlo  # a global MLIR module needs none of it
+
                 return read_any_hlo(choose_computation(text, entry, file), file, devices, limits)
             locations, bytecode = LocationReader(file, text), ahead and ahead.bytecode
             parsed = parse_mlir(bytecode) if bytecode else parse_text(text, file, locations)
         return import_any_mlir(choose_function(parsed, entry, file), locations, devices, limits)
+
+
+def import_any_mlir(
+    source: ir.Module, locations: LocationReader, devices: int | None, limits: Limits
+) -> Module:
+    """A global program, or a per-device one if the module shows that it is."""
+    module = import_module(source, locations, devices, None, limits)
+    if why := evidence.in_mlir(source, module):
+        from spmdsim.formats.partitioned import take_as_partitioned
+
+        take_as_partitioned(module, why, "")
+    return module
 
 
 def _text_of(content: str | bytes, file: str) -> str:

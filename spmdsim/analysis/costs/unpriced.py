@@ -10,7 +10,6 @@ from spmdsim.analysis.naming import Names
 from spmdsim.ir import Instruction, Region, flops
 from spmdsim.ir.custom_calls import EVERY_TOTAL, LOCAL_LIBRARIES
 from spmdsim.ir.traits import TRAITS, CostGap
-from spmdsim.runtime.registry import KERNELS
 from spmdsim.spmd.program import DeviceProgram
 from spmdsim.spmd.registry import PARTITIONERS
 
@@ -62,7 +61,11 @@ def cost_gap(op: Instruction) -> CostGap | None:
     if flops.count(op) is not None:
         return None
     # Whoever registers a kernel or a partitioner promises that the op works on each device's own data.
-    if op.key in TRAITS or op.key in KERNELS or op.key in PARTITIONERS or op.key.startswith(LOCAL_LIBRARIES):
+    if op.key in TRAITS or op.key in PARTITIONERS or op.key.startswith(LOCAL_LIBRARIES):
+        return _NO_FORMULA
+    from spmdsim.runtime.registry import KERNELS  # few plans get here, and the rest import no runtime
+
+    if op.key in KERNELS:
         return _NO_FORMULA
     return _UNKNOWN_CALL if op.op == "custom_call" else _UNKNOWN_OP
 
