@@ -58,9 +58,11 @@ frontend/node_modules: frontend/package-lock.json
 	npm --prefix frontend ci --no-audit --no-fund --ignore-scripts
 	touch $@
 
+# pip compiles no editable package, and where Python may write no bytecode, every command would do it again.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m compileall -q spmdsim partitioners
 	touch $@
 
 .venv-accelerator-%/.ready: pyproject.toml
