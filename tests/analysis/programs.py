@@ -73,4 +73,4 @@ def line_of(function, text):
 
 
 def overridden(program, sets, mesh):
-    return apply_overrides(program, parse_what_if(sets, mesh))
+    return apply_overrides(program, parse_what_if(sets or (), mesh))

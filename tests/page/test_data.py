@@ -83,7 +83,7 @@ def test_folds_hold_each_value_once_and_stay_small():
 def test_a_survey_finds_the_reasons_that_explain_does(name):
     from spmdsim.cli.options import open_program
 
-    source = open_program(SCENARIOS / f"{name}.yaml", None, None).source
+    source = open_program(SCENARIOS / f"{name}.yaml", None, ()).source
     provenance = Provenance(propagate_module(source, as_compiled=True))
 
     def reasons(explainer):
