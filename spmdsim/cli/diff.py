@@ -28,22 +28,14 @@ from spmdsim.support.files import python_target
     metavar="[B]",
     help="The program after. --set and --mesh apply to it.",
 )
-@flags.sets
-@flags.mesh
+@flags.what_if
 @flags.hardware
-@flags.compile_for
-@flags.topology
-@flags.compiler_flag
-@flags.compile_seconds
+@flags.compiler
 @flags.partition_only
 @flags.everything
-@flags.devices
-@flags.limit
-@flags.identity
-@flags.user_package
+@flags.reading
 @flags.json
-@flags.html
-@flags.no_source
+@flags.page
 def command(
     first: Path,
     second: Path | None,

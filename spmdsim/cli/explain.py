@@ -18,13 +18,9 @@ _MOST_VALUES = 5
 @click.argument("value", help="An argument, variable, step, instruction or result name, or file.py:LINE.")
 @click.option("--path", is_flag=True, help="List every op that each axis passed through.")
 @click.option("--all", "everything", is_flag=True, help="Explain every value that matches.")
-@flags.sets
-@flags.mesh
+@flags.what_if
 @flags.lower_for
-@flags.devices
-@flags.limit
-@flags.identity
-@flags.user_package
+@flags.reading
 @flags.json
 def command(
     file: Path,

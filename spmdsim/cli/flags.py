@@ -1,6 +1,7 @@
 """The arguments and options that several commands take, as decorators."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -93,3 +94,18 @@ compile_seconds = click.option(
 partition_only = click.option(
     "--partition-only", is_flag=True, help="Stop the compiler after its partitioner, which takes seconds."
 )
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+compiler = _together(compile_for, topology, compiler_flag, compile_seconds)
+page = _together(html, no_source)
+reading = _together(devices, limit, identity, user_package)
+what_if = _together(sets, mesh)

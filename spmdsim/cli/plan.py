@@ -32,8 +32,7 @@ class Partitioner(StrEnum):
 @click.command()
 @flags.file
 @flags.hardware
-@flags.sets
-@flags.mesh
+@flags.what_if
 @click.option("--suggest", is_flag=True, help="Search for annotations that move less.")
 @click.option(
     "--budget",
@@ -51,10 +50,7 @@ class Partitioner(StrEnum):
     help="With xla, report on the installed XLA's partition.",
 )
 @click.option("--partitioned", type=flags.PATH, help="Report on the partition in this XLA dump.")
-@flags.compile_for
-@flags.topology
-@flags.compiler_flag
-@flags.compile_seconds
+@flags.compiler
 @flags.partition_only
 @click.option(
     "--slices", type=click.IntRange(min=1), help="How many TPU slices or GPU nodes the first mesh axes span."
@@ -63,13 +59,9 @@ class Partitioner(StrEnum):
     "--timeline", type=flags.PATH, metavar="FILE", help="Write the step's timeline, for ui.perfetto.dev."
 )
 @flags.everything
-@flags.devices
-@flags.limit
-@flags.identity
-@flags.user_package
+@flags.reading
 @flags.json
-@flags.html
-@flags.no_source
+@flags.page
 def command(
     file: Path,
     hardware: str | None,

@@ -38,16 +38,12 @@ if TYPE_CHECKING:
 @click.option("--tolerance", type=flags.Amount(), help="Replace the dtypes' tolerances.")
 @click.option("--watch", multiple=True, metavar="VALUE", help="Log a value, by name or FILE:LINE.")
 @click.option("--logs", type=flags.PATH, metavar="NPZ", help="Save the logged tensors.")
-@flags.sets
-@flags.mesh
+@flags.what_if
 @click.option("--platform", metavar="cpu|gpu|tpu", help="Where JAX runs.")
 @click.option("--backend", metavar="numpy|jax", help="Simulated devices, or real ones.")
 @click.option("--partitioner", metavar="spmdsim|xla", help="Also check XLA's partition.")
 @click.option("--partitioned", type=flags.PATH, metavar="FILE", help="Also check a partitioned XLA dump.")
-@flags.compile_for
-@flags.topology
-@flags.compiler_flag
-@flags.compile_seconds
+@flags.compiler
 @click.option("--record", type=flags.PATH, metavar="YAML", help="Write a scenario that pins this plan.")
 @click.option(
     "--reproducer",
@@ -55,14 +51,10 @@ if TYPE_CHECKING:
     metavar="YAML|PY",
     help="Write the smallest failing scenario, or JAX script.",
 )
-@flags.devices
-@flags.limit
-@flags.identity
-@flags.user_package
+@flags.reading
 @click.option("-v", "--verbose", is_flag=True, help="Show every report and every row.")
 @flags.json
-@flags.html
-@flags.no_source
+@flags.page
 def command(
     files: Sequence[Path],
     seed: int | None,

@@ -37,8 +37,7 @@ _BYTES = re.compile(r"\s*(\d*\.?\d+(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", 
 @click.option(
     "--any-traffic", is_flag=True, help="Take the fastest plan, even if it sends more to gain under 10%."
 )
-@flags.sets
-@flags.mesh
+@flags.what_if
 @click.option("-o", "--output", type=flags.PATH, help="Write the annotated module here.")
 @click.option(
     "--budget",
@@ -48,21 +47,14 @@ _BYTES = re.compile(r"\s*(\d*\.?\d+(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", 
     metavar="SECONDS",
     help="Give the best so far after this long.",
 )
-@flags.compile_for
-@flags.topology
-@flags.compiler_flag
-@flags.compile_seconds
+@flags.compiler
 @click.option(
     "--slices", type=click.IntRange(min=1), help="How many TPU slices or GPU nodes the first mesh axes span."
 )
 @flags.everything
-@flags.devices
-@flags.limit
-@flags.identity
-@flags.user_package
+@flags.reading
 @flags.json
-@flags.html
-@flags.no_source
+@flags.page
 def command(
     file: Path,
     hardware: str | None,

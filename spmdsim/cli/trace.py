@@ -29,20 +29,15 @@ class Oracle(StrEnum):
 @click.option("--line", "lines", multiple=True, metavar="FILE:LINE", help="Only this source line's steps.")
 @click.option("--all", "everything", is_flag=True, help="Show every step, however many.")
 @click.option("--ir", is_flag=True, help="Print the IR after each pass.")
-@flags.html
-@flags.no_source
+@flags.page
 @click.option(
     "--against",
     type=click.Choice(Oracle, case_sensitive=False),
     help="List the values on which the installed XLA, or Shardy's bare pass, disagrees.",
 )
-@flags.sets
-@flags.mesh
+@flags.what_if
 @flags.lower_for
-@flags.devices
-@flags.limit
-@flags.identity
-@flags.user_package
+@flags.reading
 @flags.json
 def command(
     file: Path,

@@ -14,16 +14,9 @@ from spmdsim.support.errors import InputError
 @flags.file
 @click.option("--partitioner", metavar="spmdsim|xla", help="Whose partition to prove. [default: spmdsim]")
 @click.option("--partitioned", type=flags.PATH, metavar="FILE", help="Prove a partitioned XLA dump.")
-@flags.compile_for
-@flags.topology
-@flags.compiler_flag
-@flags.compile_seconds
-@flags.sets
-@flags.mesh
-@flags.devices
-@flags.limit
-@flags.identity
-@flags.user_package
+@flags.compiler
+@flags.what_if
+@flags.reading
 @flags.json
 def command(
     file: Path,
