@@ -20,18 +20,12 @@ from typing import Any, Generic, TypeVar
 
 from spmdsim.ir import Instruction, Module, Value
 from spmdsim.layers.program import LayeredProgram
+from spmdsim.layers.stretching import Translation, as_it_is
 from spmdsim.spmd.program import DeviceProgram
 
 Subject = TypeVar("Subject", DeviceProgram, Module)
 Thing = TypeVar("Thing", Value, Instruction)
 V = TypeVar("V")
-
-Translation = Callable[[Any], Any]
-"""From an op or a value to its like in another layer."""
-
-
-def _as_it_is(entry: V, at: Translation) -> V:
-    return entry
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class Layers(Generic[Subject]):
     def entries(
         self,
         find: Callable[[Subject], Mapping[Thing, V]],
-        moved: Callable[[V, Translation], V] = _as_it_is,
+        moved: Callable[[V, Translation], V] = as_it_is,
     ) -> Mapping[Thing, V]:
         """In program order, if `find` keeps to that. `moved` translates the ops and values in an entry."""
         found = self._plan.stretched(find(self._short), moved) if self._plan else None
@@ -86,9 +80,7 @@ class Layers(Generic[Subject]):
 
     def _is_steady(self, plan: LayeredProgram, found: Mapping[Thing, Any]) -> bool:
         """Layers are compared entry by entry, and a search may meet like things in another order in each."""
-        return (
-            plan.stretched({own: found[own] for own in self._things if own in found}, _as_it_is) is not None
-        )
+        return plan.stretched({own: found[own] for own in self._things if own in found}, as_it_is) is not None
 
     @cached_property
     def _things(self) -> list[Any]:

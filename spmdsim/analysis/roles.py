@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Set
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
-from spmdsim.analysis.layers import Layers, Translation
+from spmdsim.analysis.layers import Layers
 from spmdsim.ir import Graph, Instruction, Module, TensorType, Value
+from spmdsim.layers.stretching import Translation
 from spmdsim.source.paths import Path, path_of
 from spmdsim.source.scopes import read_scope
 from spmdsim.spmd.program import DeviceProgram

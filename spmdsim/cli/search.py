@@ -119,7 +119,7 @@ def command(
             return opened(sizes, math.prod(sizes.values()) if source.function is not None else None)
 
         program = opened(what_if.mesh, devices)
-        pins = [*(pin), *(name for name, _ in what_if.specs)]
+        pins = [*pin, *(name for name, _ in what_if.specs)]
         found = search(
             program,
             Request(chip, most, chips, pins, budget, slices, any_traffic, say),

@@ -20,7 +20,7 @@ from spmdsim.layers.nodes import Nodes
 from spmdsim.layers.program import LayeredProgram
 from spmdsim.layers.recognition import SHARED, Layers, find_layers
 from spmdsim.layers.shortening import TAG_END, Shortened, Unsteady, shorten
-from spmdsim.layers.stretching import Stretcher, Translation
+from spmdsim.layers.stretching import Stretcher, Translation, as_it_is
 from spmdsim.propagation import Propagation
 from spmdsim.propagation.record import Change
 from spmdsim.spmd.builder import Cause, Reshard, Sharded
@@ -107,7 +107,7 @@ def _stretched(program: DeviceProgram, short: Shortened, revision: Revision) -> 
     shards = (local for tensor in program.bound.values() for local in tensor.copies.values())
     main, results = stretcher.module(program.module, nodes, shards)
     edges = [*program.source.main.params, *program.source.results]
-    layouts = list(records(dict(zip(edges, program.inputs + program.outputs)), _as_it_is).values())
+    layouts = list(records(dict(zip(edges, program.inputs + program.outputs)), as_it_is).values())
     own = program.propagation
     assert own is not None
     return LayeredProgram(
@@ -119,15 +119,15 @@ def _stretched(program: DeviceProgram, short: Shortened, revision: Revision) -> 
         records(program.bound, _moved_tensor, _tensor_fields),
         records(program.causes, _moved_cause),
         records(program.reshards, _moved_reshard),
-        records(program.fallbacks, _as_it_is),
-        records(program.avoided_sums, _as_it_is),
+        records(program.fallbacks, as_it_is),
+        records(program.avoided_sums, as_it_is),
         Propagation(
             revision,
             annotated,
             records(own.base_counterparts, _moved),
             records(own.copied, _moved),
             records(own.adopted, _moved),
-            records(own.in_shardings, _as_it_is),
+            records(own.in_shardings, as_it_is),
             records(own.owners, _moved),
             records(own.changes, _moved_changes),
         ),
@@ -143,10 +143,6 @@ def _nodes_by_name(ops: Sequence[Instruction], short: Shortened) -> list[int]:
     last = short.places[short.module.main.instructions[-1]].node
     in_place = np.where(nodes == np.maximum.accumulate(nodes), nodes, last)
     return np.minimum.accumulate(in_place[::-1])[::-1].tolist()
-
-
-def _as_it_is(entry: T, at: Translation) -> T:
-    return entry
 
 
 def _moved(thing: T, at: Translation) -> T:

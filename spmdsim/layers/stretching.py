@@ -23,6 +23,11 @@ Translation = Callable[[Any], Any]
 """From an op or a value to its index, or from that to its like in another layer."""
 
 
+def as_it_is(entry: V, at: Translation) -> V:
+    """For an entry that holds no op or value."""
+    return entry
+
+
 class Stretcher:
     """Raises `Unsteady` as soon as two steady layers differ in anything."""
 

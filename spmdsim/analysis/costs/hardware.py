@@ -84,7 +84,7 @@ class Hardware(BaseModel):
 
 @cache
 def presets() -> dict[str, dict[str, Any]]:
-    return _parsed(files(__package__).joinpath("hardware.yaml").read_text(), "hardware.yaml")
+    return YAML(typ="safe").load(files(__package__).joinpath("hardware.yaml").read_text())
 
 
 def load_hardware(choice: str) -> Hardware:
@@ -149,22 +149,17 @@ def in_slices(hardware: Hardware, devices: int, slices: int | None) -> Hardware:
 
 def _read(path: str) -> dict[Any, Any]:
     try:
-        fields = _parsed(decode(Path(path).read_bytes(), path), path)
+        fields = YAML(typ="safe").load(decode(Path(path).read_bytes(), path))
     except OSError as error:
         raise InputError(
             f"{path!r} is neither a preset nor a file to read ({error.strerror})",
             suggest(path, presets()),
             "--hardware",
         ) from None
-    if not isinstance(fields, dict):
-        raise InputError("the file is not a mapping of fields", _REMEDY, path)
-    return fields
-
-
-def _parsed(text: str, path: str) -> Any:
-    try:
-        return YAML(typ="safe").load(text)
     except (YAMLError, RecursionError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f"{path}:{mark.line + 1}" if mark else path
         raise InputError(f"cannot read the YAML: {problem or error}", "Correct it.", place) from None
+    if not isinstance(fields, dict):
+        raise InputError("the file is not a mapping of fields", _REMEDY, path)
+    return fields

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmdsim.analysis.layers import Layers, Translation
+from spmdsim.analysis.layers import Layers
 from spmdsim.ir import Attrs, Instruction, Module, Region
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import WINDOWED
 from spmdsim.ir.traffic import is_bound, received_bytes
+from spmdsim.layers.stretching import Translation
 from spmdsim.sharding import Axes, Groups, Mesh
 from spmdsim.sharding.grid import index_by_device
 from spmdsim.spmd.program import DeviceProgram

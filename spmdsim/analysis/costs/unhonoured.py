@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from spmdsim.analysis.layers import Layers, Translation
+from spmdsim.analysis.layers import Layers
 from spmdsim.analysis.naming import Names
 from spmdsim.ir import Value
+from spmdsim.layers.stretching import Translation
 from spmdsim.sharding import Axis, Sharding, merge_axes, spell
 from spmdsim.spmd import Layout
 from spmdsim.spmd.program import DeviceProgram

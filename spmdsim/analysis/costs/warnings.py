@@ -10,11 +10,12 @@ from spmdsim.analysis.costs.arithmetic import executed, flops, is_view
 from spmdsim.analysis.costs.traffic import axes_along
 from spmdsim.analysis.costs.unhonoured import find_unhonoured, quoted
 from spmdsim.analysis.costs.variation import Varying
-from spmdsim.analysis.layers import Layers, Translation
+from spmdsim.analysis.layers import Layers
 from spmdsim.analysis.naming import Names
 from spmdsim.analysis.shardings.provenance import Provenance
 from spmdsim.ir import Instruction, TensorType, Value, inputs_of
 from spmdsim.ir.ops import CUSTOM_PARTITIONING
+from spmdsim.layers.stretching import Translation
 from spmdsim.propagation import rule_for
 from spmdsim.sharding import Sharding, spell
 from spmdsim.sharding.parse import leaves_of, parse_hlo_sharding
