@@ -1,6 +1,6 @@
 """The index vectors of gather and scatter: taking them apart, and seeing which entries only count."""
 
-from spmdsim.spmd import Builder, Instruction, Value, constant_of, kind_of
+from spmdsim.spmd import Builder, Instruction, Value, constant_of
 
 
 def components_of(b: Builder, indices: Value, vector_dim: int) -> list[Value]:
@@ -52,7 +52,7 @@ def _supplier(indices: Value, vector_dim: int, entry: int) -> Value:
 def _counts_along(value: Value, depth: int = 0) -> int | None:
     """The dim whose position every element is known to equal."""
     op = value.producer
-    if op is None or depth > 16 or kind_of(value.type.numpy) not in "iu" or value.type.numpy.itemsize < 4:
+    if op is None or depth > 16 or value.type.kind not in "iu" or value.type.numpy.itemsize < 4:
         return None
     if op.op == "iota":
         return op.attrs["iota_dimension"]

@@ -7,6 +7,7 @@ from pathlib import Path
 import grimp
 import networkx as nx
 import pytest
+from workloads import models
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("spmdsim", "partitioners")
@@ -64,6 +65,13 @@ def test_a_plain_plan_imports_only_what_it_needs(name):
     ours |= {"spmdsim.runtime", *["spmdsim.formats.hlo"] * name.endswith(".mlir")}
     assert "spmdsim.report.plan" in found
     assert not found & {"bs4", "jax", "pydantic", "pygments", "ruamel.yaml", "scipy", *ours}
+
+
+def test_a_bf16_model_is_planned_without_ml_dtypes(tmp_path):
+    (module := tmp_path / "llama.mlir").write_text(models.llama_block_bf16().as_text())
+    assert "dense<1.000000e+00> : tensor<bf16>" in module.read_text()
+    script = "from spmdsim.cli import main; assert main() == 0"
+    assert "ml_dtypes" not in imported_by(script, "plan", module, "--hardware", "h100")
 
 
 def test_the_parser_gets_its_file_before_numpy_is_imported():

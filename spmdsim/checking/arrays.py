@@ -22,7 +22,7 @@ def random_array(
     type: TensorType, seed: int, index: int, bounds: tuple[float, float] | None = None
 ) -> np.ndarray:
     """Uniform in [low, high). Each input has its own stream, so giving one leaves the others as they were."""
-    rng, kind = np.random.default_rng([seed, index]), kind_of(type.numpy)
+    rng, kind = np.random.default_rng([seed, index]), type.kind
     low, high = bounds or _DEFAULT_RANGES[kind]
     if kind in "iub":
         largest = 1 if kind == "b" else ml_dtypes.iinfo(type.numpy).max

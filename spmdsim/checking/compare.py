@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from spmdsim.ir import Module, Region, Value, inputs_of
-from spmdsim.ir.types import NUMPY_TYPES, kind_of
+from spmdsim.ir.types import NUMPY_NAMES, kind_of, numpy_type
 
 _BY_MANTISSA_BITS = ((52, 1e-9), (23, 3e-4), (10, 1e-2), (7, 6e-2), (0, 0.25))
 
@@ -20,7 +20,7 @@ def _tolerance_of(dtype: np.dtype) -> float:
     return next(bound for bits, bound in _BY_MANTISSA_BITS if ml_dtypes.finfo(dtype).nmant >= bits)
 
 
-TOLERANCES = {name: _tolerance_of(dtype) for name, dtype in NUMPY_TYPES.items()}
+TOLERANCES = {name: _tolerance_of(numpy_type(name)) for name in NUMPY_NAMES}
 
 
 class Comparison(NamedTuple):

@@ -136,7 +136,7 @@ class Coverage:
 
     def _is_blank(self, value: Value) -> bool:
         """Whether it held nothing but zeros and NaNs. A flag that is false says something."""
-        is_float = kind_of(value.type.numpy) in "fc"
+        is_float = value.type.kind in "fc"
         return is_float and self._ranges.get(value) in ((0, 0), (np.inf, -np.inf))
 
     def _effective_sources(self, value: Value) -> list[Value]:

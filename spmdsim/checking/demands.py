@@ -9,7 +9,6 @@ from typing import NamedTuple
 from spmdsim.analysis.roles import Roles, is_matmul
 from spmdsim.ir import Instruction, Module, Value
 from spmdsim.ir.ops import LAPACK_CALLS, constant_of, reducers_of
-from spmdsim.ir.types import kind_of
 
 _NEED_POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log_plus_one", "power", "lgamma", "digamma"}
 _KEEP_SIGN = {"add", "concatenate", "convert", "dynamic_update_slice", "gather", "minimum", "scatter", "tanh"}
@@ -54,7 +53,7 @@ def demands_of(module: Module) -> dict[Value, Demand]:
 
 
 def _is_integer(value: Value) -> bool:
-    return kind_of(value.type.numpy) in "iu"
+    return value.type.kind in "iu"
 
 
 class _Reader:
@@ -133,9 +132,9 @@ class _Reader:
 
     def _integers_behind(self, value: Value, through_masks: bool = False) -> list[Demand]:
         kinds = "iub" if through_masks else "iu"
-        if kind_of(value.type.numpy) not in kinds:
+        if value.type.kind not in kinds:
             return []
-        near = self._graph.upstream([value], lambda own: kind_of(own.type.numpy) in kinds, _NEAR)
+        near = self._graph.upstream([value], lambda own: own.type.kind in kinds, _NEAR)
         return [self.found[own] for own in near if own in self._params and _is_integer(own)]
 
     # Weights.

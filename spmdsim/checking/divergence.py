@@ -15,7 +15,6 @@ from spmdsim.checking.pairing import History, Visitor, at_iteration, visiting
 from spmdsim.checking.precise import widened
 from spmdsim.checking.reference import Reference, unsharded
 from spmdsim.ir import Module, Value
-from spmdsim.ir.types import kind_of
 from spmdsim.simulation.simulator import Simulator
 from spmdsim.spmd.driver import partition_module
 from spmdsim.spmd.program import DeviceProgram
@@ -116,7 +115,7 @@ def _search(
                 actual.array, want, at_iteration(precise[value], iteration), allowed[value]
             ):
                 return
-        is_discrete = allowed[value] and kind_of(value.type.numpy) not in "fc"
+        is_discrete = allowed[value] and value.type.kind not in "fc"
         may_be_rounding = (
             is_discrete and not actual.replica_mismatch and comparison.wrong.mean() < _FLIPPED_FRACTION
         )

@@ -11,7 +11,6 @@ from spmdsim.api.plan import Plan
 from spmdsim.checking.arrays import random_array
 from spmdsim.checking.demands import Demand, Extent, demands_of
 from spmdsim.ir import TensorType
-from spmdsim.ir.types import kind_of
 
 
 class _Style(NamedTuple):
@@ -78,7 +77,7 @@ class Draws:
 
     def _fitted(self, index: int, number: int) -> np.ndarray:
         type, demand = self._params[index].type, self._demands[index]
-        rng, kind = np.random.default_rng([self._seed, self._stream(index, number)]), kind_of(type.numpy)
+        rng, kind = np.random.default_rng([self._seed, self._stream(index, number)]), type.kind
         style = _STYLES[number % len(_STYLES)]
         if not type.size or (demand.opaque and not demand.extents):
             return self._stated(index, number)
@@ -118,7 +117,7 @@ def _floats(type: TensorType, demand: Demand, style: _Style, rng: np.random.Gene
         drawn = np.abs(drawn) + 0.05
     elif style.sign and not demand.fan_in:
         drawn = np.abs(drawn) * style.sign
-    if kind_of(type.numpy) == "c":
+    if type.kind == "c":
         drawn = drawn + 1j * rng.uniform(-0.5, 0.5, type.shape)
     if demand.invertible and type.rank > 1 and type.shape[-1] == type.shape[-2]:
         size = type.shape[-1]
@@ -127,7 +126,7 @@ def _floats(type: TensorType, demand: Demand, style: _Style, rng: np.random.Gene
         drawn = drawn * math.sqrt(12 / demand.fan_in) * style.weight_scale
     else:
         drawn = drawn * style.data_scale
-    if kind_of(type.numpy) == "f":
+    if type.kind == "f":
         largest = float(ml_dtypes.finfo(type.numpy).max)
         drawn = np.clip(drawn, -largest, largest)
     return np.asarray(drawn).astype(type.numpy)

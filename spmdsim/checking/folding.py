@@ -76,7 +76,7 @@ def _constants(module: Module) -> dict[Instruction, np.ndarray]:
     """The distinct finite numbers of each float constant."""
     found = {}
     for op in module.main.walk():
-        if op.op == "constant" and op.attrs["value"] is not None and kind_of(op.result.type.numpy) in "fc":
+        if op.op == "constant" and op.attrs["value"] is not None and op.result.type.kind in "fc":
             array = op.attrs["value"].array.ravel()
             parts = np.concatenate([array.real, array.imag]) if array.dtype.kind == "c" else array
             parts = parts.astype(np.float64)[np.isfinite(parts)]

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from spmdsim.ir import Value
-from spmdsim.ir.types import kind_of
 from spmdsim.simulation.footprint import Footprint, estimate
 from spmdsim.spmd.program import DeviceProgram
 
@@ -43,4 +42,4 @@ def _largest(values: Iterable[Value]) -> int:
 
 
 def _wide_bytes(value: Value) -> int:
-    return value.type.size * (16 if kind_of(value.type.numpy) == "c" else 8)
+    return value.type.size * (16 if value.type.kind == "c" else 8)

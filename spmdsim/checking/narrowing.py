@@ -12,7 +12,7 @@ import numpy as np
 
 from spmdsim.checking.pairing import History
 from spmdsim.ir import Instruction, Module, Value
-from spmdsim.ir.types import NUMPY_TYPES, kind_of
+from spmdsim.ir.types import kind_of, numpy_type
 
 _SAMPLES = 8
 _SAME = 1e-11
@@ -33,12 +33,12 @@ class Narrowing(NamedTuple):
 @cache
 def _holds(wide: str, narrow: str) -> bool:
     """Whether every number of one float type is also one of the other."""
-    first, second = (ml_dtypes.finfo(NUMPY_TYPES[name]) for name in (wide, narrow))
+    first, second = (ml_dtypes.finfo(numpy_type(name)) for name in (wide, narrow))
     return first.nmant >= second.nmant and first.nexp >= second.nexp
 
 
 def _floats(values: Iterable[Value]) -> list[Value]:
-    return [value for value in values if kind_of(value.type.numpy) in "fc"]
+    return [value for value in values if value.type.kind in "fc"]
 
 
 def suspects(local: Module) -> list[Narrowing]:
@@ -89,7 +89,7 @@ def _is_default_precision(local: Module, op: Instruction) -> bool:
 def is_foreign(narrowing: Narrowing, dtypes: set[str]) -> bool:
     """Whether the global program, which has these types, has no float as narrow."""
     narrow = narrowing.op.result.type.dtype
-    return not any(kind_of(NUMPY_TYPES[own]) in "fc" and _holds(narrow, own) for own in dtypes)
+    return not any(kind_of(numpy_type(own)) in "fc" and _holds(narrow, own) for own in dtypes)
 
 
 def sample(array: np.ndarray) -> np.ndarray:

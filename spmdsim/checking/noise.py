@@ -58,7 +58,7 @@ class Noise:
                 _turn_vectors(op, arrays, lambda vectors: direction * rng.choice([-1, 1], vectors.shape[-1]))
             if _rounds(op):
                 for index, value in enumerate(op.results):
-                    if kind_of(value.type.numpy) in "fc":
+                    if value.type.kind in "fc":
                         own = own_types.get(value, value.type).numpy
                         arrays[index] = self._disturbed(arrays[index], own, run)
 

@@ -13,7 +13,6 @@ from spmdsim.checking.footprint import of_float64
 from spmdsim.checking.noise import fix_signs, has_free_signs
 from spmdsim.ir import Attrs, Instruction, Literal, Module, Region, TensorType, Value
 from spmdsim.ir.ops import is_observer
-from spmdsim.ir.types import kind_of
 from spmdsim.runtime.machine import Observer
 from spmdsim.simulation.shards import Assembled
 from spmdsim.simulation.simulator import Simulator, storage_of
@@ -89,7 +88,7 @@ class WideProgram:
 
 
 def wide_type(type: TensorType) -> TensorType:
-    return TensorType({"f": "f64", "c": "c128"}.get(kind_of(type.numpy), type.dtype), type.shape)
+    return TensorType({"f": "f64", "c": "c128"}.get(type.kind, type.dtype), type.shape)
 
 
 def widened(module: Module, mapping: dict[Value, Value] | None = None) -> Module:

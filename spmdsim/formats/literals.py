@@ -1,5 +1,6 @@
 """Tensor types and dense constants, between MLIR and the IR."""
 
+import math
 import re
 from functools import lru_cache
 
@@ -40,7 +41,7 @@ def read_literal(op: ir.Operation, type: TensorType) -> Literal | None:
     """A constant op's data, or None if the module does not hold it."""
     if op.name == "chlo.constant_like":
         return _scalar(op, type)
-    if kind_of(type.numpy) == "c":
+    if type.kind == "c":
         # The Python bindings cannot hand out a complex attribute, but they can print its op.
         return _from_text(op.get_asm(use_local_scope=True, assume_verified=True), type)
     attribute = op.attributes["value"]
@@ -48,6 +49,10 @@ def read_literal(op: ir.Operation, type: TensorType) -> Literal | None:
         return None
     if type.dtype in _BUFFERED and not attribute.is_splat and type.size:
         return Literal(np.array(attribute).astype(type.numpy).reshape(type.shape))
+    if type.dtype == "bf16" and attribute.is_splat:  # its text is not exact, and rounding needs ml_dtypes
+        number = ir.FloatAttr(attribute.get_splat_value()).value
+        if not math.isnan(number):
+            return Literal.of(number, type.dtype)
     return (_splat if attribute.is_splat else _from_text)(str(attribute), type)
 
 

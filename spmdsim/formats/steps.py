@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from spmdsim.ir import NO_ATTRS, Attrs, Instruction, Literal, Region, TensorType, Value
 from spmdsim.ir.ops import reducer_region
 
@@ -29,7 +27,7 @@ class Steps:
         return result
 
     def full(self, type: TensorType, number: complex) -> Value:
-        literal = Literal(np.array(number).astype(type.numpy))
+        literal = Literal.of(number, type.dtype)
         return self.broadcast(
             self.add("constant", [], type.with_shape(()), Attrs(value=literal)), type.shape, ()
         )

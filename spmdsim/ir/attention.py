@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from spmdsim.ir.backend_config import json_field
 from spmdsim.ir.instruction import Instruction
-from spmdsim.ir.types import kind_of
 
 _CAUSAL_MASKS = range(2, 6)  # of Transformer Engine's NVTE_Mask_Type
 _PALLAS_NAME = re.compile(r"(splash_m[hq]a|flash_mha_bwd)_(fwd|dq|dkv)|^_flash_attention_kernel")
@@ -83,7 +82,7 @@ def pallas(op: Instruction) -> Attention | None:
     """JAX's splash attention and flash attention for TPUs, which are known by their names."""
     written = op.origin or op  # a compiled module keeps only the scope
     named = _PALLAS_NAME.search(f"{written.attrs.get('kernel_name', '')} {written.location.scope} {op.name}")
-    floats = [value.type for value in op.operands if kind_of(value.type.numpy) == "f"]
+    floats = [value.type for value in op.operands if value.type.kind == "f"]
     arrays = [type.shape for type in floats[:3]]
     if not named or len(arrays) < 3 or not all(len(shape) >= 2 and all(shape) for shape in arrays):
         return None
@@ -105,7 +104,7 @@ def pallas(op: Instruction) -> Attention | None:
             computed = min(computed, math.prod([*op.operands[0].shape[1:], *blocks.values()]))
     heads, scores = math.prod(arrays[0][:-2]), min(scores, computed)
     held = blocks.get("q" if stage in ("fwd", "dq") else "kv", 0)
-    streamed = heads * computed // held * (keys + values) * floats[0].numpy.itemsize if held else 0
+    streamed = heads * computed // held * (keys + values) * floats[0].with_shape(()).nbytes if held else 0
     return Attention(stage, keys, values, heads * scores, heads * (computed - scores), streamed)
 
 

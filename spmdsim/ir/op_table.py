@@ -7,13 +7,12 @@ from spmdsim.ir.custom_calls import HOST_TRANSFER
 from spmdsim.ir.instruction import Instruction
 from spmdsim.ir.ops import DEBUG_LOG, PLACEMENT_CALLS, is_identity_of, reducers_of
 from spmdsim.ir.traits import CostGap, OperandSets, register_traits
-from spmdsim.ir.types import kind_of
 
 _FIRST = ((0,),)
 
 
 def _exact_division(op: Instruction) -> OperandSets:
-    return _FIRST if kind_of(op.result.type.numpy) in "fc" else ()
+    return _FIRST if op.result.type.kind in "fc" else ()
 
 
 def _plain_sum(op: Instruction) -> OperandSets:

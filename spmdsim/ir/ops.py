@@ -1,11 +1,10 @@
 """What can be read off one instruction, beyond its traits: its effects, its combiner, its constant."""
 
-import ml_dtypes
 import numpy as np
 
 from spmdsim.ir.instruction import Instruction, Region, Value
 from spmdsim.ir.traits import OperandSets
-from spmdsim.ir.types import TensorType, kind_of
+from spmdsim.ir.types import TensorType, integer_range, kind_of
 
 TO_HOST, TO_DEVICE = "MoveToHost", "MoveToDevice"
 PLACEMENT_CALLS = frozenset({TO_HOST, TO_DEVICE, "LayoutConstraint", "annotate_device_placement"})
@@ -112,24 +111,26 @@ def identity_of(reducer: str, dtype: np.dtype) -> np.ndarray:
     if reducer not in ("maximum", "minimum"):
         return np.array({"multiply": 1, "and": -1}.get(reducer, 0)).astype(dtype)
     if kind in "iu":
-        bounds = ml_dtypes.iinfo(dtype)
-        return np.array(bounds.min if reducer == "maximum" else bounds.max, dtype)
+        least, greatest = integer_range(dtype)
+        return np.array(least if reducer == "maximum" else greatest, dtype)
     infinity = np.array(-np.inf if reducer == "maximum" else np.inf).astype(dtype)
     if np.isinf(infinity):
         return infinity
+    import ml_dtypes
+
     finite = ml_dtypes.finfo(dtype)  # some 8-bit floats have no infinity
     return np.array(finite.min if reducer == "maximum" else finite.max, dtype)
 
 
 def constant_of(value: Value) -> np.ndarray | None:
-    """The one number that every element of a value is known to hold."""
+    """The one number that every element of a value is known to hold, in its `number_type`."""
     producer = value.producer
     if producer is None:
         return None
     if producer.op in ("broadcast_in_dim", "reshape", "copy") or producer.traits.annotation:
         return constant_of(producer.operands[0])
     literal = producer.attrs.get("value") if producer.op == "constant" else None
-    return literal.array.reshape(()) if literal is not None and literal.array.size == 1 else None
+    return literal.numbers.reshape(()) if literal is not None and literal.size == 1 else None
 
 
 def is_identity_of(value: Value, reducer: str) -> bool:

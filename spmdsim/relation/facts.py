@@ -8,7 +8,7 @@ import numpy as np
 
 from spmdsim.ir import Instruction, Literal
 from spmdsim.ir.ops import identity_of
-from spmdsim.ir.types import NUMPY_TYPES, kind_of
+from spmdsim.ir.types import kind_of, numpy_type
 from spmdsim.relation import index_maps as maps
 from spmdsim.relation import terms
 from spmdsim.relation.index_maps import IndexMap, Shape, Source
@@ -116,7 +116,7 @@ def per_device(dtype: str, numbers: Table, shape: Shape = ()) -> Known:
 
 
 def is_integral(dtype: str) -> bool:
-    return kind_of(NUMPY_TYPES[dtype]) in "biu"
+    return kind_of(numpy_type(dtype)) in "biu"
 
 
 @memo
@@ -137,7 +137,7 @@ def literal(dtype: str, shape: Shape, data: Literal) -> Known:
 
 @memo
 def identity(reducer: str, dtype: str, shape: Shape = ()) -> Known:
-    return literal(dtype, shape, Literal(identity_of(reducer, NUMPY_TYPES[dtype])))
+    return literal(dtype, shape, Literal(identity_of(reducer, numpy_type(dtype))))
 
 
 def number_of(piece: Piece) -> Any:
@@ -153,7 +153,7 @@ def number_of(piece: Piece) -> Any:
 @memo
 def is_identity(piece: Piece, reducer: str) -> bool:
     number = number_of(piece)
-    return number is not None and bool(number == identity_of(reducer, NUMPY_TYPES[piece.term.dtype]))
+    return number is not None and bool(number == identity_of(reducer, numpy_type(piece.term.dtype)))
 
 
 def numbers_of(value: Known) -> Table | None:

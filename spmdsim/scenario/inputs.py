@@ -8,7 +8,7 @@ import numpy as np
 
 from spmdsim.checking.arrays import as_type, read_arrays
 from spmdsim.ir import TensorType, Value
-from spmdsim.ir.types import NUMPY_TYPES, dtype_name, kind_of
+from spmdsim.ir.types import NUMPY_NAMES, dtype_name, kind_of, numpy_type
 from spmdsim.scenario.document import Document
 from spmdsim.scenario.schema import Input, Scenario, require_dtype
 from spmdsim.support.errors import InputError, suggest
@@ -52,7 +52,7 @@ class Declared:
     def bounds_for(self, param: Value) -> tuple[float, float]:
         assert self.spec.range is not None
         low, high = self.spec.range
-        kind = kind_of(param.type.numpy)
+        kind = param.type.kind
         if kind in "iub":
             least, most = (
                 (0, 1)
@@ -70,7 +70,7 @@ class Declared:
     def _natural_dtype(self) -> str:
         if self.data is None or (self.data.dtype.kind != "b" and not self.spec.file):
             return "f32"
-        if self.data.dtype not in NUMPY_TYPES.values():
+        if self.data.dtype not in map(numpy_type, NUMPY_NAMES):
             raise InputError(f"the file holds {self.data.dtype}", "Give the input's dtype, or save numbers.")
         return dtype_name(self.data.dtype)
 

@@ -145,7 +145,7 @@ def _quotable(text: str) -> str:
 
 
 def _comparison(wrong: ResultCheck) -> str:
-    if (kind := kind_of(wrong.type.numpy)) not in "fc":
+    if (kind := wrong.type.kind) not in "fc":
         return "assert_array_equal(actual, wanted"
     wide = "complex" if kind == "c" else "float"
     bounds = f"rtol={wrong.tolerance:g}, atol={wrong.tolerance * scale_of(wrong.expected):.3g}"

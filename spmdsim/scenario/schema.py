@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from spmdsim.ir.types import MLIR_NAMES, NUMPY_TYPES
+from spmdsim.ir.types import MLIR_NAMES, NUMPY_NAMES
 from spmdsim.scenario.document import Document
 from spmdsim.support.errors import InputError, suggest
 from spmdsim.support.files import python_target
@@ -19,12 +19,12 @@ Spec = list[str | list[str] | None] | str
 
 _DTYPES = {
     alias.lower(): name
-    for name, dtype in reversed(NUMPY_TYPES.items())
+    for name, numpy_name in reversed(NUMPY_NAMES.items())
     if name != "token"
     for alias in (
         name,
         MLIR_NAMES[name],
-        dtype.name,
+        numpy_name,
         *([f"fp{name[1:]}"] if name in ("f16", "f32", "f64") else []),
     )
 }

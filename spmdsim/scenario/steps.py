@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from spmdsim.api.lowering import user_code
 from spmdsim.ir import Frame, Instruction, Location, Module, Region, Value
 from spmdsim.ir.edit import rename, replace_uses
-from spmdsim.ir.types import NUMPY_TYPES
+from spmdsim.ir.types import numpy_type
 from spmdsim.logs.config import LogConfig, log_call
 from spmdsim.scenario.document import Document
 from spmdsim.scenario.schema import Log, Scenario, Step, dtype_named
@@ -87,7 +87,7 @@ def _apply(step: Step, values: dict[str, Any]) -> Any:
         if argument in values or argument == "None":
             return values.get(argument)
         if dtype := dtype_named(argument):
-            return NUMPY_TYPES[dtype]
+            return numpy_type(dtype)
         unknown.append(argument)
         return argument
 

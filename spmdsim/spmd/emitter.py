@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from spmdsim.ir import NO_ATTRS, Attrs, Instruction, Literal, Region, TensorType, Value
 from spmdsim.ir.instruction import NOWHERE
 from spmdsim.ir.ops import identity_of, reducer_region, reducers_of
 from spmdsim.ir.traits import NO_TRAITS, TRAITS
-from spmdsim.ir.types import NUMPY_TYPES, poison
+from spmdsim.ir.types import integer_range, number_type, poison
 from spmdsim.sharding import Groups
 
 INDEX = "s32"
@@ -79,14 +78,13 @@ class Emitter:
         return self.append(op, operands, [type], Attrs(attrs), regions)[0]
 
     def constant(self, value: Any, dtype: str = INDEX) -> Value:
-        array = np.asarray(value).astype(NUMPY_TYPES[dtype])
-        return self.emit("constant", [], TensorType(dtype, array.shape), value=Literal(array))
+        return self.emit("constant", [], TensorType(dtype, np.shape(value)), value=Literal.of(value, dtype))
 
     def poison(self, dtype: str) -> Value:
-        return self.constant(poison(NUMPY_TYPES[dtype]), dtype)
+        return self.constant(poison(number_type(dtype)), dtype)
 
     def identity(self, reducer: str, dtype: str) -> Value:
-        return self.constant(identity_of(reducer, NUMPY_TYPES[dtype]), dtype)
+        return self.constant(identity_of(reducer, number_type(dtype)), dtype)
 
     def iota(self, size: int) -> Value:
         return self.emit("iota", [], TensorType(INDEX, (size,)), iota_dimension=0)
@@ -145,9 +143,9 @@ class Emitter:
 
     def clamp_index(self, index: Value, low: int, high: int) -> Value:
         """Clamped in its own type first, since narrowing could wrap it back into range."""
-        bounds = ml_dtypes.iinfo(index.type.numpy)
-        raised = self.apply("maximum", index, max(low, bounds.min))
-        return self.convert(self.apply("minimum", raised, min(high, bounds.max)), INDEX)
+        least, greatest = integer_range(index.type.numpy)
+        raised = self.apply("maximum", index, max(low, least))
+        return self.convert(self.apply("minimum", raised, min(high, greatest)), INDEX)
 
     def select(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
         operands = [self.full(chosen.type, condition), chosen, self.full(chosen.type, otherwise)]

@@ -6,12 +6,12 @@ from spmdsim.ir import Attrs, Instruction, Module, Region, TensorType, Value
 from spmdsim.ir.edit import remove_dead, replace_uses
 from spmdsim.ir.ops import identity_of, reducer_region, reducers_of
 from spmdsim.ir.traffic import ring_bytes
-from spmdsim.ir.types import NUMPY_TYPES, bit_width, dtype_name, kind_of
+from spmdsim.ir.types import NUMPY_NAMES, bit_width, dtype_name, kind_of, numpy_type
 from spmdsim.ir.verify import verify
 from spmdsim.runtime.numerics import REDUCING_UFUNCS, widen
 
 VECTOR = TensorType("f32", (4,))
-DTYPES = [dtype for name, dtype in NUMPY_TYPES.items() if name not in ("token", "f8e8m0fnu")]
+DTYPES = [numpy_type(name) for name in NUMPY_NAMES if name not in ("token", "f8e8m0fnu")]
 
 
 def chain(*ops):
@@ -34,7 +34,7 @@ def test_a_reducer_ignores_its_identity(dtype):
 
 def test_bit_widths():
     names = ("s4", "u2", "f4e2m1fn", "f8e5m2", "bf16", "pred", "c64")
-    assert [bit_width(NUMPY_TYPES[name]) for name in names] == [4, 2, 4, 8, 16, 8, 64]
+    assert [bit_width(numpy_type(name)) for name in names] == [4, 2, 4, 8, 16, 8, 64]
 
 
 def test_only_commutative_combiners_are_reducers():

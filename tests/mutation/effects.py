@@ -41,7 +41,7 @@ class Effects:
         rng = np.random.default_rng(2024)
 
         def draw(type, floats, integers):
-            kind = kind_of(type.numpy)
+            kind = type.kind
             if kind in "fc":
                 return rng.uniform(*floats, type.shape).astype(type.numpy)
             return rng.integers(*((0, 2) if kind == "b" else integers), type.shape).astype(type.numpy)
@@ -98,7 +98,7 @@ def _in_float64(program):
     casts = [op for op in module.main.walk() if op.op == "bitcast_convert"]
     kept = {op.result for op in casts}
     for value in {*module.main.values(), *module.results} - kept:
-        dtype = {"f": "f64", "c": "c128"}.get(kind_of(value.type.numpy), value.type.dtype)
+        dtype = {"f": "f64", "c": "c128"}.get(value.type.kind, value.type.dtype)
         value.type = TensorType(dtype, value.shape)
     for op in module.main.walk():
         if op.op == "constant":

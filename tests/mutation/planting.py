@@ -15,7 +15,6 @@ import numpy as np
 
 from spmdsim.ir import Attrs, Instruction, Literal, TensorType, Value
 from spmdsim.ir.ops import constant_of, reducer_region, reducers_of
-from spmdsim.ir.types import kind_of
 from spmdsim.sharding import Groups
 from spmdsim.spmd import Sharded
 
@@ -122,7 +121,7 @@ def _is(*names):
 
 
 def _is_float(value):
-    return kind_of(value.type.numpy) == "f"
+    return value.type.kind == "f"
 
 
 def _is_exchange(op):
@@ -149,7 +148,7 @@ def _start_slots(op):
 
 
 def _is_index_arithmetic(op):
-    return _is("add", "subtract")(op) and kind_of(op.result.type.numpy) in "iu"
+    return _is("add", "subtract")(op) and op.result.type.kind in "iu"
 
 
 # Collectives.
@@ -265,7 +264,7 @@ _NEARLY = {"LT": "LE", "LE": "LT", "GT": "GE", "GE": "GT"}
     lambda op: (
         op.op == "compare"
         and op.attrs["comparison_direction"] in _NEARLY
-        and kind_of(op.operands[0].type.numpy) in "iu"
+        and op.operands[0].type.kind in "iu"
     )
 )
 def bound_off_by_one(site, op):

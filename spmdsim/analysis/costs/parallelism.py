@@ -8,7 +8,6 @@ from spmdsim.analysis.costs.arithmetic import flops
 from spmdsim.analysis.costs.variation import Varying
 from spmdsim.analysis.roles import Roles
 from spmdsim.ir import Instruction, Value
-from spmdsim.ir.types import kind_of
 from spmdsim.spmd.program import DeviceProgram
 
 
@@ -26,7 +25,7 @@ class Parallelism:
         self._tokens = {
             value: layout
             for value, layout in inputs
-            if roles.is_activation(value) and kind_of(value.type.numpy) in "iu"
+            if roles.is_activation(value) and value.type.kind in "iu"
         }
 
     def splits(self, axes: Set[str], values: Iterable[Value | None]) -> bool:

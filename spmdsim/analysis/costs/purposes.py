@@ -9,7 +9,6 @@ from spmdsim.analysis.costs.traffic import SUMS, Collective, effect_of
 from spmdsim.analysis.costs.variation import Varying
 from spmdsim.analysis.roles import Roles, is_matmul
 from spmdsim.ir import Instruction, Value
-from spmdsim.ir.types import kind_of
 from spmdsim.spmd.program import DeviceProgram
 
 Axes = frozenset[str]
@@ -204,7 +203,7 @@ class Purposes:
         if op.op == "all_to_all":  # of the rows that were looked up, or of their gradient
             lookups = before[:1] + [own for own in after if own.traits.in_place]
         else:
-            lookups = after if kind_of(op.result.type.numpy) in "iu" else []
+            lookups = after if op.result.type.kind in "iu" else []
         if any(own.traits.indexed and split.splits(axes, own.results) for own in lookups):
             return Verdict(Purpose.LOOKUP)
         if effect_of(op) != "all_gather" or not self._roles.is_activation(op.result):

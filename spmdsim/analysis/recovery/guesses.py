@@ -7,7 +7,6 @@ from spmdsim.analysis.costs.traffic import SUMS
 from spmdsim.analysis.recovery.layouts import Shardings, Step
 from spmdsim.analysis.recovery.matching import Matcher, distance
 from spmdsim.ir import Instruction, Value
-from spmdsim.ir.types import kind_of
 from spmdsim.spmd.program import DeviceProgram
 
 REACH = 32
@@ -108,6 +107,6 @@ def passes_sums_on(value: Value) -> bool:
 
 def _may_be(sent: Value, value: Value) -> bool:
     """A compiler may pad a value or change its precision, but it makes no indices of floats."""
-    kinds = {kind_of(own.type.numpy) for own in (sent, value)}
+    kinds = {own.type.kind for own in (sent, value)}
     is_mixed = "f" in kinds and not kinds.isdisjoint("iu")
     return not is_mixed and sent.type.size <= 2 * value.type.size

@@ -35,7 +35,7 @@ _FOLDED |= {"cosine", "sine", "tan", "tanh", "rsqrt", "sqrt", "round_nearest_afz
 
 
 class Constants(dict[Value, np.ndarray | None]):
-    """The data of each constant. It has rank 0 if all elements are equal, and is None if not computed."""
+    """The numbers in each constant: of rank 0 if all are equal, and None if they are not computed."""
 
     def splat(self, value: Value) -> np.ndarray | None:
         data = self.get(value)
@@ -59,7 +59,7 @@ class Constants(dict[Value, np.ndarray | None]):
     def fold(self, op: Instruction) -> None:
         if op.op == "constant":
             literal = op.attrs["value"]
-            data = literal and literal.array
+            data = literal and literal.numbers
         elif op.op in _FOLDED and all(map(self.__contains__, op.operands)) and self._is_folded(op):
             data = self._evaluate(op)
         else:
@@ -79,11 +79,11 @@ class Constants(dict[Value, np.ndarray | None]):
             return None
         if op.op in _MOVES:
             return _moved(op, arrays)
-        if any([kind_of(value.type.numpy) == "c" for value in (*op.operands, op.result)]):
+        if any([value.type.kind == "c" for value in (*op.operands, op.result)]):
             return None
         with np.errstate(all="ignore"):
             data = _computed(op, arrays)
-            return None if data is None else np.asarray(data).astype(op.result.type.numpy)
+            return None if data is None else Literal.of(data, op.result.type.dtype).numbers
 
 
 def _moved(op: Instruction, arrays: list[np.ndarray]) -> np.ndarray | None:
@@ -98,17 +98,13 @@ def _moved(op: Instruction, arrays: list[np.ndarray]) -> np.ndarray | None:
 
 def _computed(op: Instruction, arrays: list[np.ndarray]) -> np.ndarray | None:
     """Only what numpy computes just as every backend does, since the rewrites act on the result."""
-    first, kind = arrays[0], kind_of(op.result.type.numpy)
+    first, kind = arrays[0], op.result.type.kind
     if op.op == "compare" and op.attrs.get("compare_type") != "TOTALORDER":
         return _COMPARISONS[op.attrs["comparison_direction"]](*arrays)
     if op.op == "convert":
         wide = first.astype(np.float64)
-        return (
-            wide
-            if (wide.astype(op.result.type.numpy).astype(np.float64) == wide).all()
-            and (abs(wide) < 2**53).all()
-            else None
-        )
+        is_kept = Literal.of(wide, op.result.type.dtype).numbers.astype(np.float64) == wide
+        return wide if (is_kept & (abs(wide) < 2**53)).all() else None
     if op.op == "divide" and kind == "f":
         return first / arrays[1]
     if op.op in ("divide", "remainder") and kind in "iu" and (first >= 0).all() and (arrays[1] > 0).all():

@@ -12,7 +12,6 @@ import numpy as np
 
 from spmdsim.ir import Instruction, Literal, Region, Value
 from spmdsim.ir.ops import is_identity_of, reducers_of
-from spmdsim.ir.types import kind_of
 from spmdsim.propagation.rewrites import control_flow
 from spmdsim.propagation.rewrites.lowering import is_reshape
 from spmdsim.propagation.rewrites.rewriter import Rewrite, Rewriter, become, is_plain, made_by
@@ -40,7 +39,7 @@ def _rewrites(*kinds: str) -> Callable[[Rewrite], Rewrite]:
 
 
 def _fill(op: Instruction, number: object) -> list[Value]:
-    return become(op, "constant", [], value=Literal(np.asarray(number).astype(op.result.type.numpy)))
+    return become(op, "constant", [], value=Literal.of(number, op.result.type.dtype))
 
 
 @_rewrites("broadcast_in_dim")
@@ -270,4 +269,4 @@ def _window(x: Value, starts: list[int], sizes: tuple[int, ...]) -> dict[str, tu
 
 
 def _is_integral(value: Value) -> bool:
-    return kind_of(value.type.numpy) in "biu"
+    return value.type.kind in "biu"

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from spmdsim.ir import Attrs, Instruction, TensorType, Value
-from spmdsim.ir.types import NUMPY_TYPES
+from spmdsim.ir.types import numpy_type
 from spmdsim.relation import index_maps as maps
 from spmdsim.relation.facts import LARGEST_EXACT
 from spmdsim.relation.index_maps import IndexMap, Line, RawLine
@@ -18,7 +18,7 @@ from spmdsim.runtime.registry import KERNELS
 def bounds_of(dtype: str) -> tuple[int, int]:
     if dtype == "pred":
         return 0, 1
-    info = ml_dtypes.iinfo(NUMPY_TYPES[dtype])
+    info = ml_dtypes.iinfo(numpy_type(dtype))
     return int(info.min), int(info.max)
 
 
@@ -35,9 +35,7 @@ def run_kernel(
 ) -> Array:
     operands = [Value(TensorType(own, (2,))) for own in dtypes]
     kernel = KERNELS[op](Instruction(op, operands, [Value(TensorType(dtype, (2,)))], attrs), machine)
-    typed = [
-        with_rank(array, machine.lead + 1).astype(NUMPY_TYPES[own]) for array, own in zip(arrays, dtypes)
-    ]
+    typed = [with_rank(array, machine.lead + 1).astype(numpy_type(own)) for array, own in zip(arrays, dtypes)]
     with np.errstate(all="ignore"):
         return kernel(*typed)
 

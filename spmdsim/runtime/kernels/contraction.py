@@ -52,7 +52,7 @@ def contract(x: np.ndarray, y: np.ndarray, lead: int, batch: Pairs, summed: Pair
 
 def accumulator(op: Instruction) -> np.dtype:
     result = working_type(op.result.type.numpy)
-    alike = [working_type(v.type.numpy) for v in op.operands[:2] if kind_of(v.type.numpy) == kind_of(result)]
+    alike = [working_type(v.type.numpy) for v in op.operands[:2] if v.type.kind == kind_of(result)]
     return np.result_type(result, *alike)
 
 

@@ -8,7 +8,6 @@ import math
 import numpy as np
 
 from spmdsim.ir import Instruction, TensorType
-from spmdsim.ir.types import kind_of
 from spmdsim.runtime.machine import Machine
 from spmdsim.runtime.registry import Kernel, register_kernel
 from spmdsim.support.errors import InputError
@@ -91,6 +90,6 @@ def rng_bit_generator(op: Instruction, machine: Machine) -> Kernel:
     def run(state: Array) -> list[Array]:
         after, bits = draw(state, type)
         bits = bits.reshape(state.shape[:-1] + type.shape).astype(f"u{type.numpy.itemsize}")
-        return [after, bits.view(type.numpy) if kind_of(type.numpy) == "f" else bits.astype(type.numpy)]
+        return [after, bits.view(type.numpy) if type.kind == "f" else bits.astype(type.numpy)]
 
     return run
