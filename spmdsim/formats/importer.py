@@ -1,7 +1,7 @@
 """Build the IR from a parsed MLIR module."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
@@ -157,9 +157,9 @@ class _Importer:
 
     def _by_precedent(self, op: ir.Operation, region: Region) -> None:
         """Nearly every op of a large program is like an earlier one, but for its operands and its place."""
-        known = self._values
+        known: dict[ir.Value, Any] = self._values
         try:
-            result, operands = op.result, cast(list[Value], [known[operand] for operand in op.operands])
+            result, operands = op.result, [*map(known.__getitem__, op.operands)]
             key = (op.name, result.type, *op.attributes.items(), *[value.type for value in operands])
         except MALFORMED:  # several results, a tuple, or data that jaxlib cannot hand out
             return self._operation(op, region)

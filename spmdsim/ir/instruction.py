@@ -157,9 +157,12 @@ class Region:
 
     def captures(self) -> list[Value]:
         """Values that are used here and defined outside."""
-        own = {*self.params, *(result for inner in self.instructions for result in inner.results)}
-        used = [value for inner in self.instructions for value in inputs_of(inner)] + self.outputs
-        return [value for value in dict.fromkeys(used) if value not in own]
+        own, used = set(self.params), []
+        for inner in self.instructions:
+            own.update(inner.results)
+            used += inputs_of(inner)
+        used += self.outputs
+        return [] if own.issuperset(used) else [value for value in dict.fromkeys(used) if value not in own]
 
     def clone(self, mapping: dict[Value, Value]) -> "Region":
         """A deep copy. `mapping` redirects captured values, and gains every value that is copied."""
@@ -170,9 +173,10 @@ class Region:
 
 def inputs_of(instruction: Instruction) -> list[Value]:
     """The operands, then what the instruction's regions capture."""
-    if not instruction.regions:
-        return instruction.operands
-    return instruction.operands + [value for region in instruction.regions for value in region.captures()]
+    inputs = instruction.operands
+    for region in instruction.regions:
+        inputs = inputs + region.captures()
+    return inputs
 
 
 def clone_instruction(source: Instruction, mapping: dict[Value, Value]) -> Instruction:

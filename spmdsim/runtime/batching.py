@@ -55,10 +55,11 @@ class ScheduledOp(NamedTuple):
 
 def schedule(region: Region, storage: Storage | None) -> list[ScheduledOp]:
     """The region's instructions in order, with those that only feed a large reduction moved into it."""
-    listed = [ScheduledOp(op, inputs_of(op)) for op in region.instructions]
+    ops = region.instructions
+    listed = [*map(ScheduledOp, ops, map(inputs_of, ops))]
     if storage is None:
         return listed
-    large = [index for index, scheduled in enumerate(listed) if _is_large_reduction(scheduled.op, storage)]
+    large = [index for index, op in enumerate(ops) if op.regions and _is_large_reduction(op, storage)]
     if not large:
         return listed
     moved: set[Instruction] = set()

@@ -108,7 +108,7 @@ class Machine:
             observe = self.run.observe if watched else None
             for (op, kernel, operands), finished in zip(*steps_for(bool(observe))):
                 try:
-                    results = kernel(*[values[value] for value in operands])
+                    results = kernel(*map(values.__getitem__, operands))
                 except SpmdsimError as error:
                     raise error.at((op.origin or op).place) from None
                 if type(results) is not list:
@@ -154,17 +154,18 @@ class Machine:
         return run
 
     def _kernel(self, op: Instruction) -> Kernel:
-        if op.key not in KERNELS:
+        if (factory := KERNELS.get(op.key)) is None:
             raise UnsupportedError(
                 f"spmdsim cannot run {op.key}",
                 "`spmdsim plan` works without running it. To run it, register a kernel (docs/extending.md).",
                 (op.origin or op).place,
             )
-        if op.results and not op.regions and not any([value.type.size for value in op.results]):
+        may_be_empty = op.results and 0 in op.results[0].type.shape and not op.regions
+        if may_be_empty and not any([value.type.size for value in op.results]):
             empty = [np.zeros((1,) * self.lead + value.shape, value.type.numpy) for value in op.results]
             return lambda *arrays: list(empty)
         try:
-            return KERNELS[op.key](op, self)
+            return factory(op, self)
         except SpmdsimError as error:
             raise error.at((op.origin or op).place) from None
 

@@ -32,8 +32,9 @@ def rematerialized(steps: list[Step], outputs: Sequence[Value], nbytes: Callable
     recipes: dict[Value, int] = {}
     for index, (op, _, operands) in enumerate(steps[:turn]):
         is_cheap = (op.traits.elementwise or op.traits.numpy_view) and op.op != "custom_call"
-        is_at_hand = all([own in saved or own in recipes or own not in sizes for own in operands])
-        if is_cheap and is_at_hand and op.result in sizes:
+        if not is_cheap or op.result not in sizes:
+            continue
+        if all([own in saved or own in recipes or own not in sizes for own in operands]):
             recipes[op.result] = index
 
     before, needed = [], set[Value]()
@@ -43,7 +44,9 @@ def rematerialized(steps: list[Step], outputs: Sequence[Value], nbytes: Callable
             needed.update(step.operands)
     changed = before[::-1]
     for step in steps[turn:]:
-        changed += [*_taken(recipes, step.operands, steps), step]
+        if not recipes.keys().isdisjoint(step.operands):
+            changed += _taken(recipes, step.operands, steps)
+        changed.append(step)
     changed += _taken(recipes, outputs, steps)
     return changed if _live_bytes(changed, outputs, sizes).max() <= live[turn] - LEAST_SAVED_BYTES else steps
 

@@ -4,6 +4,7 @@ A fresh array costs a page fault for every 4 KiB, which is more than adding to i
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -30,8 +31,8 @@ def in_place(steps: Sequence[Step], finished: Sequence[list[Value]]) -> list[Ste
     """The same steps, with kernels that write over the operands that they finish."""
     unshared, changed = _unshared(steps), list(steps)
     for index, (op, kernel, operands) in enumerate(steps):
-        if isinstance(kernel, np.ufunc) and (spare := unshared.intersection(finished[index], operands)):
-            slots = [slot for slot, value in enumerate(operands) if value in spare]
+        if isinstance(kernel, np.ufunc) and (spare := unshared.intersection(finished[index])):
+            slots = tuple([slot for slot, value in enumerate(operands) if value in spare])
             changed[index] = Step(op, _overwriting(kernel, slots), operands)
     return changed
 
@@ -47,7 +48,8 @@ def _unshared(steps: Sequence[Step]) -> set[Value]:
     return own - viewed
 
 
-def _overwriting(ufunc: np.ufunc, spare: Sequence[int]) -> Kernel:
+@cache
+def _overwriting(ufunc: np.ufunc, spare: tuple[int, ...]) -> Kernel:
     """`spare` are the operands that it may write over. One can, if it has an entry for all the devices."""
 
     def run(*arrays: np.ndarray) -> np.ndarray:

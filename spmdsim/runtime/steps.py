@@ -15,9 +15,17 @@ class Step(NamedTuple):
 
 def finished_by(steps: Sequence[Step], outputs: Iterable[Value]) -> list[list[Value]]:
     """For each step, the values that nothing reads after it, unless they are made again first."""
-    finished, needed = [], set(outputs)
+    finished: list[list[Value]] = []
+    needed = set(outputs)
     for op, _, operands in reversed(steps):
-        finished.append([value for value in dict.fromkeys(operands + op.results) if value not in needed])
-        needed.difference_update(op.results)
-        needed.update(operands)
+        finished.append(own := [])
+        for value in op.results:
+            if value in needed:
+                needed.remove(value)
+            else:
+                own.append(value)
+        for value in operands:
+            if value not in needed:
+                needed.add(value)
+                own.append(value)
     return finished[::-1]

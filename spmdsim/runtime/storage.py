@@ -17,6 +17,7 @@ class Storage:
         self._everywhere = mask_of(range(len(grid.sizes)))
         self.along = cache(self._along)
         self.copies = cache(self._copies)
+        self._bytes_of = cache(lambda type, mask: type.numpy_bytes * self.copies(mask))
 
     @cached_property
     def varies(self) -> dict[Value, Mask]:
@@ -25,7 +26,7 @@ class Storage:
 
     def nbytes(self, value: Value) -> int:
         """The size of an array that holds the value for all devices."""
-        return value.type.numpy_bytes * self.copies(self.varies[value])
+        return self._bytes_of(value.type, self.varies[value])
 
     def _along(self, groups: Groups) -> Mask | None:
         aligned = groups.on(self.grid)

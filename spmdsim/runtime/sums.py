@@ -33,7 +33,8 @@ def sums_devices(factory: KernelFactory) -> Callable[[Summing], Summing]:
 
 def spread(x: np.ndarray, members: Members) -> np.ndarray:
     """A view with an entry for every member, also where they hold the same."""
-    return np.broadcast_to(x, [members.get(axis, size) for axis, size in enumerate(x.shape)])
+    shape = tuple([members.get(axis, size) for axis, size in enumerate(x.shape)])
+    return x if shape == x.shape else np.broadcast_to(x, shape)
 
 
 class Terms(NamedTuple):

@@ -4,9 +4,13 @@ The estimate knows how large each array is, which ops are views, and when each a
 of an observed run, which recomputes nothing and overwrites nothing.
 """
 
+from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from spmdsim.ir import Instruction, Region, Value
+from spmdsim.ir.traits import Traits
+from spmdsim.ir.types import numpy_type
 from spmdsim.runtime.batching import Fusion, schedule
 from spmdsim.runtime.numerics import working_type
 from spmdsim.runtime.storage import Storage
@@ -68,45 +72,40 @@ class _Allocations:
         steps = schedule(region, self._storage)
         owner: dict[Value, Value] = {}  # the value whose array a view looks into
         last_use: dict[Value, int] = {}
-        made: list[tuple[int, Value, int]] = []
+        sizes: dict[Value, int] = {}
         change = [0] * (len(steps) + 2)
         for index, (op, inputs, fusion) in enumerate(steps):
             for value in inputs:
                 last_use[owner.get(value, value)] = index
-            scratch = self._peak_inside(op)
-            if self._is_view(op):
+            traits, made = op.traits, 0
+            if traits.numpy_view and self._stays_a_view(op):
                 if inputs:
                     owner[op.result] = owner.get(inputs[0], inputs[0])
                 continue
-            sizes = [self.stored(result) for result in op.results]
-            made += [(index, *pair) for pair in zip(op.results, sizes)]
-            scratch += self._batch(op, fusion) if fusion else self._scratch(op, sum(sizes))
-            change[index] += scratch
+            for result in op.results:
+                sizes[result], last_use[result] = self.stored(result), index
+                made += sizes[result]
+            if traits.control_flow:
+                scratch = self._peak_inside(op)
+            else:
+                scratch = self._batch(op, fusion) if fusion else self._scratch(op, traits, made)
+            change[index] += made + scratch
             change[index + 1] -= scratch
-            if sum(sizes) > self.largest[0]:
-                self.largest = (sum(sizes), (op.origin or op).place)
+            if made > self.largest[0]:
+                self.largest = (made, (op.origin or op).place)
         last_use.update({owner.get(value, value): len(steps) for value in region.outputs})
-        for index, value, size in made:
-            change[index] += size
-            change[last_use.get(value, index) + 1] -= size
-        live = highest = 0
-        for step in change:
-            live += step
-            highest = max(highest, live)
-        return highest
+        for value, size in sizes.items():
+            change[last_use[value] + 1] -= size
+        return max(accumulate(change))
 
-    def _is_view(self, op: Instruction) -> bool:
-        view = op.traits.numpy_view
-        if view == "repeats" or (view and op.operands[0] in self._repeating):
+    def _stays_a_view(self, op: Instruction) -> bool:
+        if op.traits.numpy_view == "repeats" or op.operands[0] in self._repeating:
             if op.op == "reshape":  # numpy has to write the repeats out
                 return False
             self._repeating.add(op.results[0])
-            return True
-        return bool(view)
+        return True
 
     def _peak_inside(self, op: Instruction) -> int:
-        if not op.traits.control_flow:
-            return 0
         peak = max(map(self.peak, op.regions))
         if op.op != "while":
             return peak
@@ -118,7 +117,8 @@ class _Allocations:
         """What a reduction needs that makes its own operand: one batch of devices, and the running totals."""
         largest, whole = self.largest, self.peak(fusion.terms.rest)
         self.largest = largest  # the fusion's values never exist whole
-        return whole * fusion.batch // fusion.members + 2 * self.stored(op.result) * _widening(op.result)
+        totals = 2 * self.stored(op.result) * _widening(op.result.type.dtype)
+        return whole * fusion.batch // fusion.members + totals
 
     def _index_scratch(self, op: Instruction) -> int:
         """Indices are widened to 64 bits and combined, and a scatter's once for each device of its result."""
@@ -126,14 +126,14 @@ class _Allocations:
         holder = op.results[0] if op.traits.in_place else indices
         return _INDEX_COPIES * 8 * indices.type.size * self._storage.copies(self._storage.varies[holder])
 
-    def _scratch(self, op: Instruction, result_bytes: int) -> int:
+    def _scratch(self, op: Instruction, traits: Traits, result_bytes: int) -> int:
         """What a kernel needs besides its result: copies of operands, and a convolution's patches."""
-        if not op.results or not op.operands or op.traits.control_flow:
+        if not op.results or not op.operands:
             return 0
-        if op.traits.indexed:
+        if traits.indexed:
             return self._index_scratch(op)
-        widening = _widening(op.operands[0])
-        if not op.traits.matrix and widening == 1:
+        widening = _widening(op.operands[0].type.dtype)
+        if not traits.matrix and widening == 1:
             return 0
         scratch = widening * sum([self.stored(value) for value in op.operands])
         if op.op == "convolution" and (features := op.results[0].shape[op.attrs["result_dims"][1]]):
@@ -142,7 +142,8 @@ class _Allocations:
         return scratch + (widening * result_bytes if widening > 1 else 0)
 
 
-def _widening(value: Value) -> int:
+@cache
+def _widening(element: str) -> int:
     """How many times larger a value is in the type that kernels compute in."""
-    dtype = value.type.numpy
+    dtype = numpy_type(element)
     return working_type(dtype).itemsize // dtype.itemsize

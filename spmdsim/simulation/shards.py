@@ -9,7 +9,7 @@ from spmdsim.ir import TensorType
 from spmdsim.ir.types import poison
 from spmdsim.runtime import Machine
 from spmdsim.runtime.kernels.shapes import padded
-from spmdsim.runtime.numerics import REDUCING_UFUNCS, agree, as_rank, widen
+from spmdsim.runtime.numerics import REDUCING_UFUNCS, agree, as_rank, last_dims, widen
 from spmdsim.sharding import Grid, Groups
 from spmdsim.spmd import Layout, identity_of
 
@@ -71,6 +71,8 @@ def assemble(shards: np.ndarray, type: TensorType, layout: Layout, machine: Mach
     if layout.device is not None:
         owner = tuple(np.argwhere(ids == layout.device)[0])
         return Assembled(np.array(np.broadcast_to(shards, ids.shape + type.shape)[owner]))
+    if (whole := _from_blocks(shards, layout, machine)) is not None:
+        return Assembled(last_dims(whole, map(slice, type.shape)))
     part = machine.index(Groups(layout.grid, layout.pending + layout.axes))
     devices = np.broadcast_shapes(part.shape, shards.shape[:lead])
     # One row per part, and one column per replica that the array stores apart.
@@ -85,6 +87,19 @@ def assemble(shards: np.ndarray, type: TensorType, layout: Layout, machine: Mach
             one, another = ids[np.unravel_index(holders[row, [0, column]], devices)].tolist()
             return Assembled(_combine(first, layout), (one, another))
     return Assembled(_combine(first, layout))
+
+
+def _from_blocks(shards: np.ndarray, layout: Layout, machine: Machine) -> np.ndarray | None:
+    """The inverse of `_blocks`, as a copy, if each shard is stored once and so has no replica to check."""
+    local = shards.shape[machine.lead :]
+    if layout.pending or (view := _as_view(layout, local, machine.grid)) is None:
+        return None
+    whole = np.empty([layout.tiles(dim) * size for dim, size in enumerate(local)], shards.dtype)
+    blocks = whole.reshape(view[0]).transpose(view[1])
+    if blocks.shape != shards.shape:
+        return None
+    blocks[...] = shards
+    return whole
 
 
 def _part_holding(index: np.ndarray, type: TensorType, layout: Layout) -> int:

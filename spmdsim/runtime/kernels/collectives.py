@@ -11,6 +11,7 @@ from spmdsim.runtime.batching import Partials, takes_partials
 from spmdsim.runtime.machine import Machine
 from spmdsim.runtime.numerics import REDUCING_UFUNCS, agree, as_rank, fold, widen
 from spmdsim.runtime.registry import Kernel, register_kernel
+from spmdsim.runtime.sums import spread
 from spmdsim.support.errors import ReplicaError
 
 Array = np.ndarray
@@ -32,7 +33,7 @@ class _Exchange:
     def spread(self, x: Array) -> Array:
         """A view with an entry for every member, also where they hold the same."""
         sizes, axes = self.machine.grid.sizes, range(self.lead) if self.axes is None else self.axes
-        return np.broadcast_to(x, [sizes[axis] if axis in axes else n for axis, n in enumerate(x.shape)])
+        return spread(x, {axis: sizes[axis] for axis in axes})
 
     def collect(self, x: Array) -> Array:
         x, shape = self.spread(x), x.shape[self.lead :]

@@ -35,10 +35,13 @@ def contract(x: np.ndarray, y: np.ndarray, lead: int, batch: Pairs, summed: Pair
     ) -> tuple[np.ndarray, list[int]]:
         stack, inner = ([lead + pair[side] for pair in pairs] for pairs in (batch, summed))
         free = own + [axis for axis in range(lead, array.ndim) if axis not in stack and axis not in inner]
-        groups = [both + stack, free, inner] if side == 0 else [both + stack, inner, free]
-        sizes = [math.prod([array.shape[axis] for axis in group]) for group in groups]
-        matrices = array.transpose(idle + groups[0] + groups[1] + groups[2]).reshape(sizes)
-        return np.ascontiguousarray(matrices) if 0 in matrices.strides else matrices, free
+        first, second = (free, inner) if side == 0 else (inner, free)
+        # The stack keeps its dims, since merging them would often take a copy.
+        sizes = [array.shape[axis] for axis in both + stack]
+        sizes += [math.prod([array.shape[axis] for axis in group]) for group in (first, second)]
+        matrices = array.transpose(idle + both + stack + first + second).reshape(sizes)
+        suits_blas = min(matrices.strides[-2:]) == matrices.itemsize
+        return matrices if suits_blas else np.ascontiguousarray(matrices), free
 
     (left, rows), (right, columns) = as_matrices(x, 0, x_only, y_only), as_matrices(y, 1, y_only, x_only)
     stacked = both + [lead + pair[0] for pair in batch]
@@ -46,7 +49,7 @@ def contract(x: np.ndarray, y: np.ndarray, lead: int, batch: Pairs, summed: Pair
     labels = stacked + rows + columns
     order = [labels.index(axis) for axis in devices]
     order += [place for place, axis in enumerate(labels) if axis >= lead]
-    product = left * right if left.shape[2] == 1 else left @ right
+    product = left * right if left.shape[-1] == 1 else np.matmul(left, right, order="C")
     return product.reshape(shape).transpose(order)
 
 

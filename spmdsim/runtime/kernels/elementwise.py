@@ -1,14 +1,14 @@
 """Elementwise ops, with XLA's results where numpy's differ."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from spmdsim.ir import Instruction
-from spmdsim.ir.types import bit_width
+from spmdsim.ir.types import bit_width, numpy_type
 from spmdsim.runtime.machine import Machine, compact
 from spmdsim.runtime.numerics import (
     REDUCING_UFUNCS,
@@ -172,15 +172,20 @@ _COMPARISONS = {
 
 @register_kernel(*_FUNCTIONS)
 def elementwise(op: Instruction, machine: Machine) -> Kernel:
-    function = _FUNCTIONS[op.key]
-    source, dtype = op.operands[0].type.numpy, op.result.type.numpy
-    if dtype.kind in "iu" and op.result.type.size == 1 and op.op in ("divide", "remainder", "and"):
+    type = op.results[0].type
+    if op.op in ("divide", "remainder", "and") and type.numpy.kind in "iu" and type.size == 1:
         # JAX's axis_index is partition_id, divided and wrapped. Most devices then agree again.
-        return lambda *arrays: compact(function(*arrays), machine.lead)
+        return lambda *arrays: compact(_FUNCTIONS[op.op](*arrays), machine.lead)
+    return _typed(op.key, op.operands[0].type.dtype, type.dtype)
+
+
+@cache
+def _typed(key: str, operand: str, result: str) -> Kernel:
+    function, source, dtype = _FUNCTIONS[key], numpy_type(operand), numpy_type(result)
     if working_type(source) != source:
         return lambda *arrays: function(*map(widen, arrays)).astype(dtype, copy=False)
     if source == dtype and dtype.kind == "f":  # a bare ufunc may be given an operand to write over
-        function = np.divide if op.op == "divide" else function
+        function = np.divide if key == "divide" else function
         if isinstance(function, np.ufunc):
             return function
     return lambda *arrays: function(*arrays).astype(dtype, copy=False)
