@@ -17,6 +17,8 @@ from spmdsim.runtime.registry import Kernel, register_kernel
 Array = np.ndarray
 
 _SHORT_ROW = 32
+_PAIRWISE_BLOCK = 128
+"""numpy adds up a longer row by halves, which rounds less than `einsum` does."""
 
 
 @register_kernel("reduce")
@@ -51,7 +53,10 @@ def reduce(op: Instruction, machine: Machine) -> Kernel:
 
 def _reduced(ufunc: np.ufunc, x: Array, axes: tuple[int, ...]) -> Array:
     """numpy starts a loop for each row, so many short rows are quicker to halve, all in one loop."""
-    is_many_short = axes == (x.ndim - 1,) and x.shape[-1] <= _SHORT_ROW and x.size >= _SHORT_ROW**3
+    is_by_row = axes == (x.ndim - 1,)
+    if is_by_row and ufunc is np.add and x.dtype.kind == "f" and x.shape[-1] <= _PAIRWISE_BLOCK:
+        return np.einsum("...i->...", x)  # several times faster
+    is_many_short = is_by_row and x.shape[-1] <= _SHORT_ROW and x.size >= _SHORT_ROW**3
     while is_many_short and x.flags.c_contiguous and x.shape[-1] % 2 == 0:
         flat = x.reshape(-1)
         x = ufunc(flat[::2], flat[1::2]).reshape(*x.shape[:-1], -1)
