@@ -179,9 +179,9 @@ class _Importer:
         )
 
     def _is_as_written(self, op: ir.Operation, made: Instruction) -> bool:
-        is_same = made.op == self._forms.of(op).kind and "elided" not in made.attrs
-        is_wired = made.operands == self._operands(op) and made.results == [self._values[op.result]]
-        return is_same and is_wired and not made.regions and not len(op.regions)
+        if made.regions or len(op.regions) or made.op != self._forms.of(op).kind or "elided" in made.attrs:
+            return False
+        return made.operands == self._operands(op) and made.results == [self._values[op.result]]
 
     def _place(self, location: ir.Location) -> tuple[Location, str]:
         key = location.attr

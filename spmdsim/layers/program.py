@@ -40,10 +40,6 @@ class LayeredProgram(DeviceProgram):
         """All that a thing of the short program stands for, by layer."""
         return self.stretcher.likes(thing)
 
-    def stand_in(self, thing: Thing) -> Thing:
-        """What stands for a thing in the short program."""
-        return self.stretcher.stand_ins[thing]
-
     def stretched(
         self, entries: Mapping[Thing, V], moved: Callable[[V, Translation], V]
     ) -> Mapping[Thing, V] | None:

@@ -22,11 +22,12 @@ class References(dict[Hashable, Any]):
     """Turns things into indices of a `table`: a layer's own by their slots, and others from the end."""
 
     def __init__(self, short: Shortened, layer: int, slots: Mapping[Hashable, int]) -> None:
-        super().__init__(slots)
-        self._short, self._layer, self._places = short, layer, short.places
+        self._short, self._layer, self._places, self._slots = short, layer, short.places, slots
         self._others: list[Hashable] = []
 
     def __missing__(self, thing: Hashable) -> int:
+        if thing in self._slots:
+            return self.setdefault(thing, self._slots[thing])
         self._others.append(thing)
         return self.setdefault(thing, -len(self._others))
 

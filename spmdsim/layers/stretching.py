@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import chain, count, pairwise
 from typing import Any, TypeVar
 
@@ -138,11 +137,6 @@ class Stretcher:
     def likes(self, thing: K) -> list[K]:
         own, slot, _ = self._short.places[thing]
         return [self._things[layer][slot] for layer in self._stands_for[own]]
-
-    @cached_property
-    def stand_ins(self) -> dict[Any, Any]:
-        made = (thing for thing in self._short.places if not isinstance(thing, str))
-        return {like: thing for thing in made for like in self.likes(thing)}
 
     def _model(self, layer: int) -> int:
         return layer if layer == SHARED or layer in self._short.kept else self._short.model

@@ -111,7 +111,7 @@ def test_the_short_program_stands_for_every_op_once():
     short, whole = (own.module.main.instructions for own in (program.short, program))
     pairs = [(op, like) for op in short for like in program.likes(op)]
     assert len(short) < len(pairs) == len(whole) and {like for _, like in pairs} == set(whole)
-    assert all(program.stand_in(like) is op and like.op == op.op for op, like in pairs)
+    assert all(like.op == op.op for op, like in pairs)
     assert {value.name for value in program.short.source.main.params} < {
         value.name for value in program.source.main.params
     }
