@@ -5,11 +5,10 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from spmdsim.ir import TensorType, Value
-from spmdsim.ir.types import kind_of
+from spmdsim.ir.types import integer_range, kind_of
 from spmdsim.support.errors import InputError, suggest
 from spmdsim.support.files import write_file
 from spmdsim.support.limits import Limits
@@ -25,7 +24,7 @@ def random_array(
     rng, kind = np.random.default_rng([seed, index]), type.kind
     low, high = bounds or _DEFAULT_RANGES[kind]
     if kind in "iub":
-        largest = 1 if kind == "b" else ml_dtypes.iinfo(type.numpy).max
+        _, largest = integer_range(type.numpy)
         wide = np.uint64 if low >= 0 else np.int64
         drawn = rng.integers(int(low), min(int(high) - 1, largest), type.shape, wide, endpoint=True)
     else:

@@ -73,9 +73,10 @@ def bit_width(dtype: np.dtype) -> int:
 
 
 def integer_range(dtype: np.dtype) -> tuple[int, int]:
-    """The least and the greatest value."""
-    count = 2 ** bit_width(dtype)
-    return (0, count - 1) if kind_of(dtype) == "u" else (-count // 2, count // 2 - 1)
+    """The least and the greatest value. A boolean's are 0 and 1."""
+    kind = kind_of(dtype)
+    count = 2 if kind == "b" else 2 ** bit_width(dtype)
+    return (-count // 2, count // 2 - 1) if kind == "i" else (0, count - 1)
 
 
 class TensorType(NamedTuple):
@@ -111,7 +112,7 @@ class TensorType(NamedTuple):
     @property
     def numpy_bytes(self) -> int:
         """In the simulator, where every element takes whole bytes."""
-        return math.prod(self.shape) * ((_BITS[self.dtype] + 7) // 8 or 1)
+        return math.prod(self.shape) * self.numpy.itemsize
 
     def with_shape(self, shape: Iterable[int]) -> "TensorType":
         return TensorType(self.dtype, tuple(shape))

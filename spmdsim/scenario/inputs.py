@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from spmdsim.checking.arrays import as_type, read_arrays
 from spmdsim.ir import TensorType, Value
-from spmdsim.ir.types import NUMPY_NAMES, dtype_name, kind_of, numpy_type
+from spmdsim.ir.types import NUMPY_NAMES, dtype_name, integer_range, kind_of, numpy_type
 from spmdsim.scenario.document import Document
 from spmdsim.scenario.schema import Input, Scenario, require_dtype
 from spmdsim.support.errors import InputError, suggest
@@ -54,11 +53,7 @@ class Declared:
         low, high = self.spec.range
         kind = param.type.kind
         if kind in "iub":
-            least, most = (
-                (0, 1)
-                if kind == "b"
-                else (ml_dtypes.iinfo(param.type.numpy).min, ml_dtypes.iinfo(param.type.numpy).max)
-            )
+            least, most = integer_range(param.type.numpy)
             if low % 1 or high % 1 or low < least or high > most + 1:
                 raise InputError(
                     f"{param.type.dtype} cannot cover the range", f"Use integers from {least} to {most + 1}."

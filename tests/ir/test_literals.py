@@ -41,6 +41,10 @@ def test_a_splat_is_read_bit_for_bit(bits):
     assert result.view(np.uint16).tolist() == [bits] * 4
 
 
+def test_a_boolean_ranges_from_0_to_1():
+    assert integer_range(np.dtype(bool)) == (0, 1)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_widths_and_bounds(name):
     type, dtype = TensorType(name, (8,)), numpy_type(name)

@@ -2,11 +2,10 @@
 
 from functools import reduce
 
-import ml_dtypes
 import numpy as np
 
 from spmdsim.ir import Attrs, Instruction, TensorType, Value
-from spmdsim.ir.types import numpy_type
+from spmdsim.ir.types import integer_range, numpy_type
 from spmdsim.relation import index_maps as maps
 from spmdsim.relation.facts import LARGEST_EXACT
 from spmdsim.relation.index_maps import IndexMap, Line, RawLine
@@ -16,10 +15,7 @@ from spmdsim.runtime.registry import KERNELS
 
 
 def bounds_of(dtype: str) -> tuple[int, int]:
-    if dtype == "pred":
-        return 0, 1
-    info = ml_dtypes.iinfo(numpy_type(dtype))
-    return int(info.min), int(info.max)
+    return integer_range(numpy_type(dtype))
 
 
 @memo

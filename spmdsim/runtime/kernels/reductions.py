@@ -52,10 +52,10 @@ def reduce(op: Instruction, machine: Machine) -> Kernel:
 
 
 def _reduced(ufunc: np.ufunc, x: Array, axes: tuple[int, ...]) -> Array:
-    """numpy starts a loop for each row, so many short rows are quicker to halve, all in one loop."""
+    """numpy starts a loop for each row, so short rows go to `einsum`, or are halved all in one loop."""
     is_by_row = axes == (x.ndim - 1,)
     if is_by_row and ufunc is np.add and x.dtype.kind == "f" and x.shape[-1] <= _PAIRWISE_BLOCK:
-        return np.einsum("...i->...", x)  # several times faster
+        return np.einsum("...i->...", x)
     is_many_short = is_by_row and x.shape[-1] <= _SHORT_ROW and x.size >= _SHORT_ROW**3
     while is_many_short and x.flags.c_contiguous and x.shape[-1] % 2 == 0:
         flat = x.reshape(-1)
