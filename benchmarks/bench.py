@@ -54,9 +54,9 @@ def _planned(layers: int, mesh: tuple[int, int] = (64, 64), figure: str = "prepa
     return Case("plan", layers, mesh, GPT3), figure
 
 
-def _replanned(title: str, figure: str) -> Row:
+def _replanned(title: str, change: str, stage: str) -> Row:
     case = Case("replan", 96, (64, 64), GPT3)
-    return Row(title, (case, figure), (case, "prepare"))
+    return Row(title, (case, f"{change} {stage}"), (case, f"first {stage}"))
 
 
 ROWS = [
@@ -69,8 +69,10 @@ ROWS = [
     Row(
         "Planning GPT-3 on 4,096 devices, against JAX's lowering", _planned(96), _planned(96, figure="lower")
     ),
-    _replanned("Planning GPT-3 again with one weight's annotation changed, against first", "every layer"),
-    _replanned("The same, changed in one layer alone", "one layer"),
+    _replanned("A what-if on GPT-3 with its traffic, against the first plan", "every layer", "priced"),
+    _replanned("The same what-if with every layer written out", "every layer", "written out"),
+    _replanned("A what-if in one layer alone, with its traffic", "one layer", "priced"),
+    _replanned("The same what-if with every layer written out", "one layer", "written out"),
     Row("Planning 100 layers, against 10", _planned(100), _planned(10)),
     Row("Planning 4,096 devices, against 8", _planned(10), _planned(10, (2, 4))),
 ]
@@ -87,14 +89,28 @@ def what_if(program: Any, in_every_layer: bool = True) -> Any:
     return WhatIf([(pattern, read_spec("P()"))])
 
 
-def first_of_what_ifs(source: Any) -> tuple[Any, Any]:
-    """The first plan, made as `spmdsim diff --set` makes it, and what makes the next."""
+def time_what_ifs(source: Any) -> dict[str, float]:
+    """The first plan, which loads the program, and two more. Each is timed to its traffic, and then on."""
     from spmdsim import load
+    from spmdsim.analysis.costs.traffic import traffic_bytes
     from spmdsim.api.overrides import WhatIf
     from spmdsim.api.plan import WhatIfs
 
-    what_ifs = WhatIfs(load(source))
-    return what_ifs.plan(WhatIf()), what_ifs
+    seconds, plans = {}, []
+
+    def plan(name: str, change: WhatIf, start: float) -> None:
+        variant = what_ifs.variant(change)
+        traffic_bytes(variant.planned)
+        seconds[f"{name} priced"] = time.perf_counter() - start
+        plans.append(variant.plan)
+        seconds[f"{name} written out"] = time.perf_counter() - start
+
+    start = time.perf_counter()
+    what_ifs = WhatIfs(program := load(source))
+    plan("first", WhatIf(), start)
+    plan("every layer", what_if(program), time.perf_counter())
+    plan("one layer", what_if(program, in_every_layer=False), time.perf_counter())
+    return seconds
 
 
 def measure(case: Case) -> dict[str, float]:
@@ -116,9 +132,7 @@ def measure(case: Case) -> dict[str, float]:
     if case.engine == "xla":
         compiled = timed("prepare", lowered.compile)
     elif case.engine == "replan":
-        plan, what_ifs = timed("prepare", lambda: first_of_what_ifs(lowered))
-        timed("every layer", lambda: what_ifs.plan(what_if(plan.program)))
-        timed("one layer", lambda: what_ifs.plan(what_if(plan.program, in_every_layer=False)))
+        seconds |= time_what_ifs(lowered)
     else:
         plan = timed("prepare", lambda: spmdsim.partition(spmdsim.load(lowered)))
     if case.engine in ("xla", "spmdsim"):

@@ -24,13 +24,9 @@ open(sys.argv[1], "w").write(CASES["llama8b_fsdp_tp"].lower(jax.devices()).as_te
 PARSE = """import sys, jax
 from jax.interpreters.mlir import ir, make_ir_context
 ir.Module.parse(open(sys.argv[1]).read(), make_ir_context())"""
-PLAN_TWICE = """import sys, time, spmdsim.api.plan
-from bench import first_of_what_ifs, what_if
-start = time.perf_counter()
-plan, what_ifs = first_of_what_ifs(sys.argv[1])
-middle = time.perf_counter()
-what_ifs.plan(what_if(plan.program))
-print(middle - start, time.perf_counter() - middle)"""
+PLAN_TWICE = """import sys, bench
+seconds = bench.time_what_ifs(sys.argv[1])
+print(seconds["first written out"], seconds["every layer written out"])"""
 
 
 def output_of(*command: object, **environment: str) -> str:

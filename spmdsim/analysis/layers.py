@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar
 
 from spmdsim.ir import Instruction, Module, Value
 from spmdsim.layers.program import LayeredProgram
-from spmdsim.layers.stretching import Translation, as_it_is
+from spmdsim.layers.rolling import Translation, as_it_is
 from spmdsim.spmd.program import DeviceProgram
 
 Subject = TypeVar("Subject", DeviceProgram, Module)

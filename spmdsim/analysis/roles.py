@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from spmdsim.analysis.layers import Layers
 from spmdsim.ir import Graph, Instruction, Module, TensorType, Value
-from spmdsim.layers.stretching import Translation
+from spmdsim.layers.rolling import Translation
 from spmdsim.source.paths import Path, path_of
 from spmdsim.source.scopes import read_scope
 from spmdsim.spmd.program import DeviceProgram

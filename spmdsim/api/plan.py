@@ -16,6 +16,7 @@ from spmdsim.api.program import Program
 from spmdsim.formats.exporter import to_stablehlo
 from spmdsim.ir import Module, Revision, Value
 from spmdsim.ir.printer import print_module
+from spmdsim.layers.rolled import RolledProgram
 from spmdsim.sharding import Sharding
 from spmdsim.sharding.placement import Placement
 from spmdsim.spmd.program import DeviceProgram
@@ -167,20 +168,38 @@ def partition(program: Program) -> Plan:
     return Plan(program, plan_once(program.source))
 
 
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A planned what-if. Most are turned down for their traffic, and never need their layers written out."""
+
+    written: Program
+    planned: DeviceProgram | RolledProgram
+    revision: Revision | None = None
+
+    @staticmethod
+    def of(program: Program) -> "Variant":
+        return Variant(program, partition(program).partitioned)
+
+    @cached_property
+    def plan(self) -> Plan:
+        own = self.planned
+        return Plan(self.written, own.unrolled if isinstance(own, RolledProgram) else own, self.revision)
+
+
 class WhatIfs:
     """Plans variants of one program. After the first, each costs a small part of what `partition` does."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._planner = program, Planner(program.source)
 
-    def plan(self, what_if: WhatIf) -> Plan:
-        """The same as `partition(apply_overrides(program, what_if))`."""
+    def variant(self, what_if: WhatIf) -> Variant:
+        """Its plan is the same as `partition(apply_overrides(program, what_if))`."""
         if what_if.mesh or self._program.source.is_partitioned:
-            return partition(apply_overrides(self._program, what_if))
-        return self.plan_revision(revised(Revision(self._program.source), what_if.specs))
+            return Variant.of(apply_overrides(self._program, what_if))
+        return self.revise(revised(Revision(self._program.source), what_if.specs))
 
-    def plan_revision(self, revision: Revision) -> Plan:
-        return Plan(self._program, self._planner.plan(revision), revision if revision.shardings else None)
+    def revise(self, revision: Revision) -> Variant:
+        return Variant(self._program, self._planner.plan(revision), revision if revision.shardings else None)
 
 
 def without_tokens(values: Sequence[Value]) -> list[Value]:

@@ -6,6 +6,7 @@ from functools import cache
 from spmdsim.api.custom_partitioning import consult_partitioners
 from spmdsim.ir import Module, Revision
 from spmdsim.layers.planning import LayerPlanner
+from spmdsim.layers.rolled import RolledProgram
 from spmdsim.logs.barriers import read_through_barriers
 from spmdsim.logs.preparation import prepare_logs
 from spmdsim.propagation import Propagator, TracedPropagation
@@ -19,7 +20,8 @@ from spmdsim.support.plugins import load_plugins
 
 @building_a_graph()
 def plan_once(module: Module) -> DeviceProgram:
-    return LayerPlanner(module, plan_every_op).plan(Revision(module)) or plan_every_op(Revision(module))
+    rolled = LayerPlanner(module, plan_every_op).plan(Revision(module))
+    return rolled.unrolled if rolled else plan_every_op(Revision(module))
 
 
 def plan_every_op(revision: Revision) -> DeviceProgram:
@@ -38,7 +40,7 @@ class Planner:
         self._by_layer = LayerPlanner(module, self._plan_every_op)
 
     @building_a_graph()
-    def plan(self, revision: Revision) -> DeviceProgram:
+    def plan(self, revision: Revision) -> DeviceProgram | RolledProgram:
         return self._by_layer.plan(revision) or self._plan_every_op(revision)
 
     def _plan_every_op(self, revision: Revision) -> DeviceProgram:

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import TypeVar
 
 from spmdsim.ir import Instruction, Value
+from spmdsim.layers.rolling import Translation
 from spmdsim.layers.shortening import Unsteady
-from spmdsim.layers.stretching import Stretcher, Translation
+from spmdsim.layers.stretching import Stretcher
 from spmdsim.spmd.program import DeviceProgram
 
 Thing = TypeVar("Thing", Value, Instruction)
@@ -48,6 +49,6 @@ class LayeredProgram(DeviceProgram):
         `moved` copies an entry, and translates each op and value in it.
         """
         try:
-            return self.stretcher.records(entries, moved)
+            return self.stretcher.records(self.stretcher.roller.records(entries, moved))
         except Unsteady:
             return None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from spmdsim.analysis.costs.hardware import load_hardware
 from spmdsim.analysis.costs.summary import Costs, Totals
+from spmdsim.analysis.costs.traffic import traffic_bytes
 from spmdsim.analysis.naming import Names, pattern
 from spmdsim.api.overrides import WhatIf, targets
 from spmdsim.ir import Value
@@ -117,9 +118,10 @@ class _Suggester:
             if count < len(self._edit.shardings) and self._budget.left() <= 0:
                 self.is_in_steps = False
                 continue
-            changed = self.trials.what_ifs.plan(WhatIf(list((made | waiting).items())))
-            totals = Costs(changed.partitioned, self._costs.hardware).totals
-            if totals.traffic_bytes < before.traffic_bytes and self._is_allowed(totals):
+            changed = self.trials.what_ifs.variant(WhatIf(list((made | waiting).items())))
+            if traffic_bytes(changed.planned) >= before.traffic_bytes:
+                continue
+            if self._is_allowed(totals := Costs(changed.plan.partitioned, self._costs.hardware).totals):
                 lines = {name: sources[name] for name in waiting if sources.get(name)}
                 yield Suggestion(waiting, totals, before.traffic_bytes - totals.traffic_bytes, lines)
                 made, waiting, before = made | waiting, {}, totals
@@ -128,10 +130,11 @@ class _Suggester:
         if not edit.shardings or not (may_tie or self.trials.is_new(edit)):
             return
         self._budget.check()
-        totals = self.trials.plan(edit).costs.totals
-        saves = totals.traffic_bytes < most * self._sent or (may_tie and totals.traffic_bytes == self._sent)
-        if saves and self._is_allowed(totals):
-            self._edit, self._sent = edit, totals.traffic_bytes
+        trial = self.trials.plan(edit)
+        sent = traffic_bytes(trial.variant.planned)
+        saves = sent < most * self._sent or (may_tie and sent == self._sent)
+        if saves and self._is_allowed(trial.costs.totals):
+            self._edit, self._sent = edit, sent
 
     def _is_allowed(self, totals: Totals) -> bool:
         baseline = self._costs.totals

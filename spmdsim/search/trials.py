@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.summary import Costs
-from spmdsim.api.plan import Plan, WhatIfs, partition
+from spmdsim.api.plan import Plan, Variant, WhatIfs
 from spmdsim.api.program import Program
 from spmdsim.ir import Module, Revision, Value
 from spmdsim.search.annotations import Annotation, Edit, edited
@@ -39,9 +40,17 @@ class Budget:
 @dataclass(frozen=True, eq=False)
 class Trial:
     edit: Edit
-    plan: Plan
+    variant: Variant
     copies: Mapping[Value, Value]
-    costs: Costs
+    hardware: Hardware | None
+
+    @property
+    def plan(self) -> Plan:
+        return self.variant.plan
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.plan.partitioned, self.hardware)
 
     @property
     def seconds(self) -> float:
@@ -68,12 +77,9 @@ class Trials:
         self._tried.add(_key(edit))
         if edit.constraints or None in edit.shardings.values():  # which add or remove ops
             module, made = edited(self.source, edit)
-            return self._trial(edit, partition(Program(module, module)), made)
+            return Trial(edit, Variant.of(Program(module, module)), made, self._hardware)
         revision = Revision(self.source, {value: new for value, new in edit.by_value().items() if new})
-        return self._trial(edit, self.what_ifs.plan_revision(revision), revision.copies)
-
-    def _trial(self, edit: Edit, plan: Plan, copies: Mapping[Value, Value]) -> Trial:
-        return Trial(edit, plan, copies, Costs(plan.partitioned, self._hardware))
+        return Trial(edit, self.what_ifs.revise(revision), revision.copies, self._hardware)
 
     def every_choice(self, edit: Edit, options: Mapping[Annotation, Sequence[Sharding]]) -> Iterable[Edit]:
         """None, if there are too many."""

@@ -31,7 +31,8 @@ def by_layer(module):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planning, "MOST_KEPT", 1)
-        return planning.LayerPlanner(module, plan).plan(Revision(module)), sizes
+        rolled = planning.LayerPlanner(module, plan).plan(Revision(module))
+    return rolled and rolled.unrolled, sizes
 
 
 def assert_exact(program, module):

@@ -30,7 +30,8 @@ def by_layer(module):
     """However little the shortcut saves."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planning, "MOST_KEPT", 1)
-        return planning.LayerPlanner(module, plan_every_op).plan(Revision(module))
+        rolled = planning.LayerPlanner(module, plan_every_op).plan(Revision(module))
+    return rolled and rolled.unrolled
 
 
 def assert_priced_alike(program, module, name="h100"):

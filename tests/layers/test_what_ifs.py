@@ -16,11 +16,14 @@ from propagation.random_lowerings import random_lowering
 from propagation.random_programs import random_program
 
 import spmdsim
+from spmdsim.analysis.costs.summary import Costs
+from spmdsim.analysis.costs.traffic import traffic_bytes
 from spmdsim.api.overrides import WhatIf, apply_overrides
-from spmdsim.api.plan import WhatIfs
-from spmdsim.api.planner import Planner, plan_every_op
+from spmdsim.api.plan import Variant, WhatIfs
+from spmdsim.api.planner import plan_every_op
+from spmdsim.api.program import Program
 from spmdsim.ir import Revision
-from spmdsim.layers import planning
+from spmdsim.layers import planning, stretching
 from spmdsim.propagation import pipeline
 from spmdsim.sharding import Dim, Sharding
 from spmdsim.sharding.specs import read_spec
@@ -65,18 +68,22 @@ def random_revision(rng, module):
 
 def outcome(plan, revision):
     try:
-        return described(plan(revision))
+        variant = plan(revision)
+        traffic = traffic_bytes(variant.planned)
+        return described(variant.plan.partitioned) | {"traffic": traffic}
     except spmdsim.SpmdsimError as error:
         return {"error": str(error)}
 
 
+def afresh(revision):
+    module = revision.clone({})
+    return Variant(Program(module, module), plan_every_op(Revision(module)))
+
+
 def assert_replanned_exactly(rng, module, times):
-    planner = Planner(module)
+    what_ifs = WhatIfs(Program(module, module))
     for revision in [Revision(module), *(random_revision(rng, module) for _ in range(times))]:
-        found, expected = (
-            outcome(planner.plan, revision),
-            outcome(plan_every_op, Revision(revision.clone({}))),
-        )
+        found, expected = outcome(what_ifs.revise, revision), outcome(afresh, revision)
         assert [name for name in expected if found.get(name) != expected[name]] == []
 
 
@@ -110,7 +117,7 @@ def model():
 @pytest.mark.parametrize("layers", ["*", "15"])
 def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, monkeypatch, layers):
     what_ifs, calls = WhatIfs(model), Counter()
-    first = what_ifs.plan(WhatIf())
+    first = what_ifs.variant(WhatIf()).plan
     before = described(first.partitioned)
     assert first.partitioned.short  # as a report would, which gives its ops their names
 
@@ -122,11 +129,11 @@ def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, 
     count(pipeline, "split_constants")
     count(model.source, "clone")
     change = WhatIf([(f"params[{layers}]", read_spec("P()"))])
-    plan = what_ifs.plan(change)
+    plan = what_ifs.variant(change).plan
     # One layer that differs needs a longer short program, which is then kept too.
     assert set(calls) == (set() if layers == "*" else {"split_constants"})
     calls.clear()
-    what_ifs.plan(change)
+    what_ifs.variant(change)
     assert not calls
     monkeypatch.undo()
 
@@ -134,3 +141,12 @@ def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, 
     assert str(plan.program) == str(edited) != str(model)
     assert described(plan.partitioned) == described(plan_every_op(Revision(edited.source))) != before
     assert described(first.partitioned) == before
+
+
+@pytest.mark.parametrize("layers", ["*", "15"])
+def test_a_what_ifs_traffic_is_known_without_writing_its_layers_out(model, monkeypatch, layers):
+    change = WhatIf([(f"params[{layers}]", read_spec("P()"))])
+    expected = Costs(plan_every_op(Revision(apply_overrides(model, change).source))).totals.traffic_bytes
+    assert expected != Costs(spmdsim.partition(model).partitioned).totals.traffic_bytes
+    monkeypatch.delattr(stretching.Stretcher, "module")
+    assert traffic_bytes(WhatIfs(model).variant(change).planned) == expected

@@ -12,7 +12,8 @@ from spmdsim.ir import Attrs, Instruction, Module, Region
 from spmdsim.ir.loops import trip_count
 from spmdsim.ir.ops import WINDOWED
 from spmdsim.ir.traffic import is_bound, received_bytes
-from spmdsim.layers.stretching import Translation
+from spmdsim.layers.rolled import RolledProgram
+from spmdsim.layers.rolling import Translation
 from spmdsim.sharding import Axes, Groups, Mesh
 from spmdsim.sharding.grid import index_by_device
 from spmdsim.spmd.program import DeviceProgram
@@ -96,6 +97,16 @@ def collectives_of(program: DeviceProgram) -> list[Collective]:
         return Collective(at(own.instruction), own.kind, own.axes, own.bytes, own.repeats)
 
     return list(Layers.of(program).entries(find, moved).values())
+
+
+def traffic_bytes(program: DeviceProgram | RolledProgram) -> float:
+    """The total of `collectives_of`. A rolled program stays rolled, if its like layers receive the same."""
+    if isinstance(program, RolledProgram):
+        received = {own.instruction: own.total_bytes for own in collectives(program.planned.module)}
+        if (in_order := program.in_every_layer(received)) is not None:
+            return sum(in_order)
+        program = program.unrolled
+    return total_bytes(collectives_of(program))
 
 
 def effect_of(collective: Instruction) -> str:

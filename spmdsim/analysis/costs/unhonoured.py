@@ -7,7 +7,7 @@ from typing import NamedTuple
 from spmdsim.analysis.layers import Layers
 from spmdsim.analysis.naming import Names
 from spmdsim.ir import Value
-from spmdsim.layers.stretching import Translation
+from spmdsim.layers.rolling import Translation
 from spmdsim.sharding import Axis, Sharding, merge_axes, spell
 from spmdsim.spmd import Layout
 from spmdsim.spmd.program import DeviceProgram

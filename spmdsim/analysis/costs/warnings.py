@@ -15,7 +15,7 @@ from spmdsim.analysis.naming import Names
 from spmdsim.analysis.shardings.provenance import Provenance
 from spmdsim.ir import Instruction, TensorType, Value, inputs_of
 from spmdsim.ir.ops import CUSTOM_PARTITIONING
-from spmdsim.layers.stretching import Translation
+from spmdsim.layers.rolling import Translation
 from spmdsim.propagation import rule_for
 from spmdsim.sharding import Sharding, spell
 from spmdsim.sharding.parse import leaves_of, parse_hlo_sharding
