@@ -14,7 +14,7 @@ def read_buffers(source: ir.Module, params: int, limits: Limits) -> Buffers:
     """`params` is how many the entry has once tuples are flattened."""
     functions = CallGraph(source, limits)
     attributes = functions[functions.entry()].attributes
-    inputs, outputs = (list(map(as_dict, attributes.get(key) or ())) for key in ("arg_attrs", "res_attrs"))
+    inputs, outputs = (list(attributes.get(key) or ()) for key in ("arg_attrs", "res_attrs"))
     if len(inputs) != params:
         inputs = []
     donated = {

@@ -156,7 +156,7 @@ class _Importer:
         return region
 
     def _by_precedent(self, op: ir.Operation, region: Region) -> None:
-        """Nearly every op of a large program is like an earlier one, but for its operands and its place."""
+        """Nearly every op is like an earlier one, but for its operands, its place and its combiner."""
         known: dict[ir.Value, Any] = self._values
         try:
             result, operands = op.result, [*map(known.__getitem__, op.operands)]
@@ -174,12 +174,18 @@ class _Importer:
         location, name = self._place(op.location)
         name = name or f"{like.op}.{self._count}"
         known[result] = value = Value(like.results[0].type, name, like.results[0].sharding)
-        region.instructions.append(
-            Instruction(like.op, operands, [value], like.attrs, (), name, location, like.frontend)
-        )
+        made = Instruction(like.op, operands, [value], like.attrs, (), name, location, like.frontend)
+        if like.regions:
+            made.regions = [self._region(_only_block(op.regions[0], "a region"))]
+            _flatten_combiners(made)
+        region.instructions.append(made)
 
     def _is_as_written(self, op: ir.Operation, made: Instruction) -> bool:
-        if made.regions or len(op.regions) or made.op != self._forms.of(op).kind or "elided" in made.attrs:
+        if made.op != self._forms.of(op).kind or "elided" in made.attrs:
+            return False
+        if made.op in expansions.EXPANSIONS:  # a like op expands if its operands are constants
+            return False
+        if made.op != "reduce" and (made.regions or len(op.regions)):
             return False
         return made.operands == self._operands(op) and made.results == [self._values[op.result]]
 
@@ -222,8 +228,8 @@ class _Importer:
         else:
             collectives.canonicalize(instruction, op, self._annotations)
             dialects.canonicalize(instruction, form.found, self._annotations)
-            if instruction.regions and _combines_elements(instruction):
-                instruction.regions = list(map(dialects.self_contained, instruction.regions))
+            if instruction.regions:
+                _flatten_combiners(instruction)
             region.instructions += expansions.expanded(instruction)
 
     def _elided(self, constant: Hashable) -> Attrs:
@@ -258,6 +264,9 @@ class _Importer:
         return _leaves([self._values[operand] for operand in op.operands])
 
     def _define(self, sources: Sequence[ir.Value], name: str) -> list[Value]:
+        if len(sources) == 1 and (type_ := self._types.get((source := sources[0]).type)):
+            self._values[source] = value = Value(type_, name)
+            return [value]
         trees = []
         for source in sources:
             self._values[source] = tree = self._tree(source.type)
@@ -288,11 +297,12 @@ def _only_block(region: ir.Region, owner: str) -> ir.Block:
     return region.blocks[0]
 
 
-def _combines_elements(op: Instruction) -> bool:
-    """Whether its regions are combiners or comparators. A scan's combines whole rows."""
+def _flatten_combiners(op: Instruction) -> None:
+    """If its regions are combiners or comparators. A scan's combines whole rows."""
     if op.traits.control_flow or op.op == "custom_call":
-        return False
-    return op.op == "scan" or not any(param.shape for region in op.regions for param in region.params)
+        return
+    if op.op == "scan" or not any(param.shape for region in op.regions for param in region.params):
+        op.regions = list(map(dialects.self_contained, op.regions))
 
 
 def _leaves(trees: list[Tree]) -> list[Value]:
