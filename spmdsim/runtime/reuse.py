@@ -1,7 +1,4 @@
-"""Use memory again. An elementwise op writes over an operand that nothing else will read.
-
-A fresh array costs a page fault for every 4 KiB, which is more than adding to it does.
-"""
+"""Use memory again. An elementwise op writes over an operand that nothing else will read."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -15,10 +12,6 @@ from spmdsim.runtime.steps import Step
 _LEAST_ELEMENTS = 2**12
 
 _ALLOCATING: set[KernelFactory] = set()
-
-# glibc gives freed memory back to the system beyond twice the largest block yet freed, of up to 32 MiB
-# (mallopt(3)). After this one, which is never touched, the next result gets pages that are already mapped.
-np.empty(31 * 2**20, np.uint8)
 
 
 def allocates(factory: KernelFactory) -> KernelFactory:

@@ -8,11 +8,12 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from spmdsim.ir import Instruction, Region, Value
+from spmdsim.ir import Instruction, Module, Region, Value
 from spmdsim.ir.traits import Traits
 from spmdsim.ir.types import numpy_type
 from spmdsim.runtime.batching import Fusion, schedule
 from spmdsim.runtime.numerics import working_type
+from spmdsim.runtime.pages import MOST_AHEAD_BYTES
 from spmdsim.runtime.storage import Storage
 from spmdsim.simulation.simulator import Simulator, storage_of
 from spmdsim.spmd.program import DeviceProgram
@@ -20,6 +21,8 @@ from spmdsim.support.errors import LimitError
 from spmdsim.support.limits import Limits, address_space_left
 
 _INDEX_COPIES = 3
+_LONG_PROGRAM_OPS = 5_000
+"""With fewer, the kernels are made before any memory is mapped."""
 
 
 class Footprint(NamedTuple):
@@ -40,8 +43,16 @@ class Footprint(NamedTuple):
 
 def simulator_within_memory(program: DeviceProgram) -> Simulator:
     storage = storage_of(program)
-    estimate(program, storage).require(program.module.limits, "running this")
-    return Simulator(program, storage)
+    footprint = estimate(program, storage)
+    footprint.require(program.module.limits, "running this")
+    return Simulator(program, storage, _ahead_bytes(program.module, footprint.peak_bytes))
+
+
+def _ahead_bytes(module: Module, peak_bytes: int) -> int:
+    """The run may not take up what was mapped for it, so that has to fit beside its peak."""
+    if len(module.main.instructions) < _LONG_PROGRAM_OPS or address_space_left() is not None:
+        return 0
+    return min(peak_bytes, MOST_AHEAD_BYTES, module.limits.memory_bytes - peak_bytes)
 
 
 def estimate(program: DeviceProgram, storage: Storage | None = None) -> Footprint:

@@ -7,6 +7,7 @@ import numpy as np
 
 from spmdsim.runtime import Machine, Run
 from spmdsim.runtime.machine import Observer
+from spmdsim.runtime.pages import mapped_ahead
 from spmdsim.runtime.storage import Storage
 from spmdsim.sharding import Groups
 from spmdsim.simulation.shards import Assembled, assemble, distribute, layout_groups
@@ -30,8 +31,9 @@ class Execution:
 
 
 class Simulator:
-    def __init__(self, program: DeviceProgram, storage: Storage | None = None) -> None:
-        self._program = program
+    def __init__(self, program: DeviceProgram, storage: Storage | None = None, ahead_bytes: int = 0) -> None:
+        """`ahead_bytes` of memory are mapped while the first run makes its kernels."""
+        self._program, self._ahead_bytes = program, ahead_bytes
         edges = {*program.inputs, *program.outputs}
         boundaries = [groups for edge in edges for groups in layout_groups(edge)]
         shardings = (value.sharding for value in program.source.results)
@@ -42,8 +44,10 @@ class Simulator:
         self.machine = Machine(program.module, program.grid, boundaries, storage or storage_of(program))
 
     def execute(self, arrays: Sequence[np.ndarray], observe: Observer | None = None) -> Execution:
-        shards = [distribute(*pair, self.machine) for pair in zip(arrays, self._program.inputs)]
-        outputs, run = self.machine.execute(shards, observe)
+        ahead_bytes, self._ahead_bytes = self._ahead_bytes, 0
+        with mapped_ahead(ahead_bytes):
+            shards = [distribute(*pair, self.machine) for pair in zip(arrays, self._program.inputs)]
+            outputs, run = self.machine.execute(shards, observe)
         outputs = list(map(self._of_device_0, outputs, self._manual))
         results = zip(outputs, (value.type for value in self._program.source.results), self._program.outputs)
         return Execution([assemble(*result, self.machine) for result in results], run)

@@ -1,0 +1,35 @@
+"""Keep page faults off the run. A fresh array takes one for every 4 KiB, which costs more than adding to it.
+
+glibc serves from its heap what is no larger than the largest block yet freed, of up to 32 MiB, and gives the
+heap's top back to the system beyond twice that (mallopt(3)). With other allocators this module gains nothing.
+"""
+
+import mmap
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+
+_BLOCK_BYTES = 31 * 2**20
+MOST_AHEAD_BYTES = 4 * _BLOCK_BYTES
+"""About what another core touches while a long program's kernels are made. After that, BLAS needs it."""
+
+np.empty(_BLOCK_BYTES, np.uint8)  # which is freed at once, so that later arrays come from the heap
+
+
+@contextmanager
+def mapped_ahead(nbytes: int) -> Iterator[None]:
+    """Meanwhile, another thread touches this much of the heap and frees it, for the next arrays to take."""
+    if nbytes < _BLOCK_BYTES:
+        yield
+        return
+    pool = ThreadPoolExecutor(1)
+    for _ in range(nbytes // _BLOCK_BYTES):
+        pool.submit(np.empty(_BLOCK_BYTES, np.uint8)[:: mmap.PAGESIZE].fill, 0)
+    top = np.empty(_BLOCK_BYTES, np.uint8)  # what is freed below it stays mapped
+    try:
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
+        del top
