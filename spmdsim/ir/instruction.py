@@ -138,8 +138,9 @@ class Region:
         """Every instruction, each before those nested in it."""
         for instruction in self.instructions:
             yield instruction
-            for region in instruction.regions:
-                yield from region.walk()
+            if instruction.regions:  # which is quicker than a loop over none
+                for region in instruction.regions:
+                    yield from region.walk()
 
     def regions(self) -> Iterator["Region"]:
         """This region, and all that are nested in it."""

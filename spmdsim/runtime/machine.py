@@ -57,6 +57,8 @@ class Machine:
                 cuts |= cuts_of(grid.digits(local.axes))
         self.grid = Grid(Grid.from_cuts(cuts, grid.count).sizes or (1,), grid.order)
         self.lead = len(self.grid.sizes)
+        self.aligned = cache(lambda groups: groups.on(self.grid))
+        """The same groups along the machine's axes, if they follow any."""
         self.module = module
         self.run = Run()
         self._storage = storage
@@ -87,7 +89,8 @@ class Machine:
         return self._indices[groups]
 
     def compile(self, region: Region, watched: bool = True) -> RegionFunction:
-        inputs, outputs = [*region.params, *region.captures()], region.outputs
+        is_main, outputs = region is self.module.main, region.outputs
+        inputs = region.params if is_main else [*region.params, *region.captures()]
         plain = [
             Step(op, self._fused(op, fusion) if fusion else self._kernel(op), own)
             for op, own, fusion in batching.schedule(region, self._storage)
@@ -98,7 +101,7 @@ class Machine:
         def steps_for(is_observed: bool) -> tuple[list[Step], list[list[Value]]]:
             """An observer sees each op once and in order, and may keep what it is shown."""
             steps = plain
-            if self._storage and region is self.module.main and not is_observed:
+            if self._storage and is_main and not is_observed:
                 steps = rematerialized(plain, outputs, self._storage.nbytes)
             finished = finished_by(steps, outputs)
             return steps if is_observed else reuse.in_place(steps, finished), finished

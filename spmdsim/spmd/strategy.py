@@ -213,6 +213,12 @@ def _cheapest_source(tensor: Tensor, layout: Layout, index: int, split: list[Fac
         and (window := factor.windows[index])
         and isinstance(dim := factor.operands[index], int)
     ]
+
+    def fetched(source: Layout) -> float:
+        return min([route(shape, start, source).cost for start in tensor.layouts], default=0)
+
+    if not windowed:
+        return fetched(layout) if tensor.type.size else 0, layout
     options = []
     for stays_split in product((True, False), repeat=len(windowed)):
         source, halos = layout, 0.0
@@ -224,6 +230,5 @@ def _cheapest_source(tensor: Tensor, layout: Layout, index: int, split: list[Fac
                 width = halo_width(window, factor.size, layout.tiles(dim), shape[dim])
                 halos += width * math.prod(local) / local[dim]
             local[dim] = window.inputs(factor.size, layout.tiles(dim), shape[dim])[-1]
-        fetch = min((route(shape, start, source).cost for start in tensor.layouts), default=0)
-        options.append((fetch + halos if tensor.type.size else 0, source))
+        options.append((fetched(source) + halos if tensor.type.size else 0, source))
     return min(options, key=lambda option: option[0])

@@ -23,7 +23,7 @@ class _Exchange:
     def __init__(self, op: Instruction, machine: Machine) -> None:
         groups = op.attrs["groups"]
         self.op, self.machine, self.lead, self.size = op, machine, machine.lead, groups.size
-        aligned = groups.on(machine.grid)
+        aligned = machine.aligned(groups)
         self.axes = aligned.axes if aligned else None
         # For groups that follow no axes of the grid: the members' positions, one row per group.
         self.positions = (

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,41 +18,57 @@ from spmdsim.runtime.reuse import allocates
 from spmdsim.runtime.sums import Members, spread, sums_devices
 
 Pairs = Sequence[tuple[int, int]]
+Shape = tuple[int, ...]
+
+
+class _Regrouping(NamedTuple):
+    order: list[int]
+    shape: list[int]
 
 
 def contract(x: np.ndarray, y: np.ndarray, lead: int, batch: Pairs, summed: Pairs) -> np.ndarray:
-    """A dot_general on every device.
+    """A dot_general on every device."""
+    of_x, of_y, back = _regroupings(x.shape, y.shape, lead, tuple(batch), tuple(summed))
+    left, right = _as_matrices(x, of_x), _as_matrices(y, of_y)
+    product = left * right if left.shape[-1] == 1 else np.matmul(left, right, order="C")
+    return product.reshape(back.shape).transpose(back.order)
+
+
+def _as_matrices(array: np.ndarray, regrouping: _Regrouping) -> np.ndarray:
+    matrices = array.transpose(regrouping.order).reshape(regrouping.shape)
+    suits_blas = min(matrices.strides[-2:]) == matrices.itemsize
+    return matrices if suits_blas else np.ascontiguousarray(matrices)
+
+
+@lru_cache(maxsize=2**10)
+def _regroupings(x: Shape, y: Shape, lead: int, batch: Pairs, summed: Pairs) -> tuple[_Regrouping, ...]:
+    """From each operand to a stack of matrices, and from their product to the result.
 
     A device dim along which only one side varies joins that side's rows or columns. Each device's
     result is the same as if it had worked alone, and BLAS gets a few large products instead of many small.
     """
     devices = range(lead)
-    both = [axis for axis in devices if x.shape[axis] == y.shape[axis]]
-    x_only, y_only = (
-        [axis for axis in devices if a.shape[axis] > b.shape[axis]] for a, b in ((x, y), (y, x))
-    )
+    both = [axis for axis in devices if x[axis] == y[axis]]
+    x_only, y_only = ([axis for axis in devices if a[axis] > b[axis]] for a, b in ((x, y), (y, x)))
 
-    def as_matrices(
-        array: np.ndarray, side: int, own: list[int], idle: list[int]
-    ) -> tuple[np.ndarray, list[int]]:
+    def to_matrices(
+        shape: Shape, side: int, own: list[int], idle: list[int]
+    ) -> tuple[_Regrouping, list[int]]:
         stack, inner = ([lead + pair[side] for pair in pairs] for pairs in (batch, summed))
-        free = own + [axis for axis in range(lead, array.ndim) if axis not in stack and axis not in inner]
+        free = own + [axis for axis in range(lead, len(shape)) if axis not in stack and axis not in inner]
         first, second = (free, inner) if side == 0 else (inner, free)
         # The stack keeps its dims, since merging them would often take a copy.
-        sizes = [array.shape[axis] for axis in both + stack]
-        sizes += [math.prod([array.shape[axis] for axis in group]) for group in (first, second)]
-        matrices = array.transpose(idle + both + stack + first + second).reshape(sizes)
-        suits_blas = min(matrices.strides[-2:]) == matrices.itemsize
-        return matrices if suits_blas else np.ascontiguousarray(matrices), free
+        sizes = [shape[axis] for axis in both + stack]
+        sizes += [math.prod([shape[axis] for axis in group]) for group in (first, second)]
+        return _Regrouping(idle + both + stack + first + second, sizes), free
 
-    (left, rows), (right, columns) = as_matrices(x, 0, x_only, y_only), as_matrices(y, 1, y_only, x_only)
+    (left, rows), (right, columns) = to_matrices(x, 0, x_only, y_only), to_matrices(y, 1, y_only, x_only)
     stacked = both + [lead + pair[0] for pair in batch]
-    shape = [x.shape[axis] for axis in stacked + rows] + [y.shape[axis] for axis in columns]
+    shape = [x[axis] for axis in stacked + rows] + [y[axis] for axis in columns]
     labels = stacked + rows + columns
     order = [labels.index(axis) for axis in devices]
     order += [place for place, axis in enumerate(labels) if axis >= lead]
-    product = left * right if left.shape[-1] == 1 else np.matmul(left, right, order="C")
-    return product.reshape(shape).transpose(order)
+    return left, right, _Regrouping(order, shape)
 
 
 def accumulator(op: Instruction) -> np.dtype:
