@@ -99,10 +99,10 @@ def time_what_ifs(source: Any) -> dict[str, float]:
     seconds, plans = {}, []
 
     def plan(name: str, change: WhatIf, start: float) -> None:
-        variant = what_ifs.variant(change)
+        variant = what_ifs.plan(change)
         traffic_bytes(variant.planned)
         seconds[f"{name} priced"] = time.perf_counter() - start
-        plans.append(variant.plan)
+        plans.append(variant.partitioned)
         seconds[f"{name} written out"] = time.perf_counter() - start
 
     start = time.perf_counter()

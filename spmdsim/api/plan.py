@@ -1,6 +1,7 @@
 """A partitioned program, and running it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,15 +18,17 @@ from spmdsim.formats.exporter import to_stablehlo
 from spmdsim.ir import Module, Revision, Value
 from spmdsim.ir.printer import print_module
 from spmdsim.layers.rolled import RolledProgram
+from spmdsim.layers.shortening import Unsteady
 from spmdsim.sharding import Sharding
 from spmdsim.sharding.placement import Placement
 from spmdsim.spmd.program import DeviceProgram
 from spmdsim.support.display import drawn
-from spmdsim.support.errors import InputError, ReplicaError, suggest
+from spmdsim.support.errors import InputError, ReplicaError, SpmdsimError, suggest
 from spmdsim.support.plugins import load_plugins
 
 if TYPE_CHECKING:  # planning alone imports no runtime
     from spmdsim.logs.entries import LogEntry
+    from spmdsim.simulation.rolled import RolledSimulator
     from spmdsim.simulation.simulator import Execution, Simulator
 
 BACKENDS = ("numpy", "jax")
@@ -38,7 +41,7 @@ class Plan:
     """One program that every device runs, with explicit collectives. `str(plan)` prints its IR."""
 
     written: Program
-    partitioned: DeviceProgram
+    planned: DeviceProgram | RolledProgram
     revision: Revision | None = None
     """The annotations that a what-if has changed in the `written` program."""
 
@@ -75,6 +78,8 @@ class Plan:
         """
         if on_log and backend == "jax":
             raise InputError("the jax backend delivers no logs", "Use the numpy backend.")
+        if backend == "numpy" and (results := self._run_rolled(arrays)) is not None:
+            return results
         execution = self.execute(arrays, backend, platform)
         if on_log:
             for entry in self.logs_of(execution):
@@ -103,6 +108,11 @@ class Plan:
         return drawn("plan_html", self)
 
     # The rest serves the checker and the reports, and is not public.
+
+    @property
+    def partitioned(self) -> DeviceProgram:
+        """With every layer written out, which neither a run nor the total traffic needs."""
+        return self.planned.unrolled if isinstance(self.planned, RolledProgram) else self.planned
 
     @cached_property
     def program(self) -> Program:
@@ -151,6 +161,23 @@ class Plan:
             execution = self.simulator.execute(inputs)
         return Execution(self.only_tensors(execution.results), execution.run)
 
+    def _run_rolled(self, arrays: Sequence[Any]) -> list[np.ndarray] | None:
+        """None if anything is amiss. The whole program then says what, since it has the user's names."""
+        params = self.written.source.main.params
+        with suppress(Unsteady, SpmdsimError):
+            if simulator := self._rolled_simulator:
+                results = simulator.run(with_tokens(params, as_inputs(without_tokens(params), arrays)))
+                if not any(result.replica_mismatch for result in results):
+                    pairs = zip(results, self.written.source.results)
+                    return [result.array for result, value in pairs if value.type.dtype != "token"]
+        return None
+
+    @cached_property
+    def _rolled_simulator(self) -> "RolledSimulator | None":
+        from spmdsim.simulation.rolled import RolledSimulator
+
+        return RolledSimulator(self.planned) if isinstance(self.planned, RolledProgram) else None
+
     def only_tensors(self, results: Sequence[T]) -> list[T]:
         return [own for own, value in zip(results, self.annotated.results) if value.type.dtype != "token"]
 
@@ -168,38 +195,20 @@ def partition(program: Program) -> Plan:
     return Plan(program, plan_once(program.source))
 
 
-@dataclass(frozen=True, eq=False)
-class Variant:
-    """A planned what-if. Most are turned down for their traffic, and never need their layers written out."""
-
-    written: Program
-    planned: DeviceProgram | RolledProgram
-    revision: Revision | None = None
-
-    @staticmethod
-    def of(program: Program) -> "Variant":
-        return Variant(program, partition(program).partitioned)
-
-    @cached_property
-    def plan(self) -> Plan:
-        own = self.planned
-        return Plan(self.written, own.unrolled if isinstance(own, RolledProgram) else own, self.revision)
-
-
 class WhatIfs:
     """Plans variants of one program. After the first, each costs a small part of what `partition` does."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._planner = program, Planner(program.source)
 
-    def variant(self, what_if: WhatIf) -> Variant:
-        """Its plan is the same as `partition(apply_overrides(program, what_if))`."""
+    def plan(self, what_if: WhatIf) -> Plan:
+        """The same as `partition(apply_overrides(program, what_if))`."""
         if what_if.mesh or self._program.source.is_partitioned:
-            return Variant.of(apply_overrides(self._program, what_if))
-        return self.revise(revised(Revision(self._program.source), what_if.specs))
+            return partition(apply_overrides(self._program, what_if))
+        return self.plan_revision(revised(Revision(self._program.source), what_if.specs))
 
-    def revise(self, revision: Revision) -> Variant:
-        return Variant(self._program, self._planner.plan(revision), revision if revision.shardings else None)
+    def plan_revision(self, revision: Revision) -> Plan:
+        return Plan(self._program, self._planner.plan(revision), revision if revision.shardings else None)
 
 
 def without_tokens(values: Sequence[Value]) -> list[Value]:

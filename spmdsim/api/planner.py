@@ -19,9 +19,8 @@ from spmdsim.support.plugins import load_plugins
 
 
 @building_a_graph()
-def plan_once(module: Module) -> DeviceProgram:
-    rolled = LayerPlanner(module, plan_every_op).plan(Revision(module))
-    return rolled.unrolled if rolled else plan_every_op(Revision(module))
+def plan_once(module: Module) -> DeviceProgram | RolledProgram:
+    return LayerPlanner(module, plan_every_op).plan(Revision(module)) or plan_every_op(Revision(module))
 
 
 def plan_every_op(revision: Revision) -> DeviceProgram:

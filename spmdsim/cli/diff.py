@@ -80,8 +80,8 @@ def command(
             plans = partition(before), partition(after)
         else:
             what_ifs = WhatIfs(before)
-            changed = what_ifs.variant(parse_what_if(sets, mesh))  # first, since its names may be wrong
-            plans = what_ifs.variant(WhatIf()).plan, changed.plan
+            changed = what_ifs.plan(parse_what_if(sets, mesh))  # first, since its names may be wrong
+            plans = what_ifs.plan(WhatIf()), changed
         found = difference(*(Costs(plan.partitioned, chip) for plan in plans))
     theirs = target and (compiling.compiled(before, target), compiling.compiled(plans[1].program, target))
     if page:

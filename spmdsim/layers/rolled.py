@@ -1,16 +1,17 @@
 """A plan that holds a repeated layer once. Every choice is made, and is known to hold in every layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import count, islice
 from typing import Any, TypeVar
 
 import numpy as np
 
 from spmdsim.ir import Instruction, Revision
 from spmdsim.layers.program import LayeredProgram
-from spmdsim.layers.rolling import RolledRecords, Roller, Translation, as_it_is
-from spmdsim.layers.shortening import TAG_END, Shortened, Unsteady
+from spmdsim.layers.rolling import RolledRecords, Roller, Translation, as_it_is, translated
+from spmdsim.layers.shortening import TAG_END, Shortened
 from spmdsim.layers.stretching import Stretcher
 from spmdsim.propagation import Propagation
 from spmdsim.propagation.record import Change
@@ -45,22 +46,42 @@ class RolledProgram:
             "avoided_sums": roller.records(planned.avoided_sums, as_it_is),
         }
         self._propagation_records = {
-            "base_counterparts": roller.records(own.base_counterparts, _moved),
-            "copied": roller.records(own.copied, _moved),
-            "adopted": roller.records(own.adopted, _moved),
+            "base_counterparts": roller.records(own.base_counterparts, translated),
+            "copied": roller.records(own.copied, translated),
+            "adopted": roller.records(own.adopted, translated),
             "in_shardings": roller.records(own.in_shardings, as_it_is),
-            "owners": roller.records(own.owners, _moved),
+            "owners": roller.records(own.owners, translated),
             "changes": roller.records(own.changes, _moved_changes),
         }
 
-    def in_every_layer(self, figures: Mapping[Instruction, T]) -> list[T] | None:
-        """Figures of the `planned` ops, for those of the whole program in order. None if layers differ."""
+    def in_every_layer(
+        self,
+        entries: Mapping[Any, T],
+        moved: Callable[[T, Translation], T] = as_it_is,
+        fields: Callable[[T], Any] = lambda entry: entry,
+    ) -> list[T]:
+        """Entries about the `planned` ops or values, for those of the whole program, in its order.
+
+        `moved` copies an entry with each value in it translated, here to a number that is that value's own.
+        Raises `Unsteady` if like layers differ in their entries' `fields`.
+        """
         roller = self._roller
-        try:
-            keys, entries, *_ = roller.records(figures, as_it_is)
-        except Unsteady:
-            return None
-        return roller.in_order(keys, lambda layer: entries[roller.models[layer]])
+        keys, templates, references, _ = roller.records(entries, moved, fields)
+        if moved is as_it_is:
+            return roller.in_order(keys, lambda layer: templates[roller.models[layer]])
+
+        def of_layer(layer: int) -> list[T]:
+            model = roller.models[layer]
+            at = references[model].table(self._numbers, layer).__getitem__
+            return [moved(entry, at) for entry in templates[model]]
+
+        return roller.in_order(keys, of_layer)
+
+    @cached_property
+    def _numbers(self) -> list[list[int]]:
+        """By layer and slot."""
+        numbers, slots = count(), self._roller.slot_counts
+        return [list(islice(numbers, slots[model])) for model in self._roller.models.values()]
 
     @cached_property
     @building_a_graph()
@@ -93,10 +114,6 @@ def _nodes_by_name(ops: Sequence[Instruction], short: Shortened) -> list[int]:
     last = short.places[short.module.main.instructions[-1]].node
     in_place = np.where(nodes == np.maximum.accumulate(nodes), nodes, last)
     return np.minimum.accumulate(in_place[::-1])[::-1].tolist()
-
-
-def _moved(thing: T, at: Translation) -> T:
-    return at(thing)
 
 
 def _moved_cause(cause: Cause, at: Translation) -> Cause:

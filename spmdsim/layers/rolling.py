@@ -26,6 +26,11 @@ def as_it_is(entry: V, at: Translation) -> V:
     return entry
 
 
+def translated(thing: V, at: Translation) -> V:
+    """For an entry that is an op or a value."""
+    return at(thing)
+
+
 class RolledModule(NamedTuple):
     """Each table is by kept layer."""
 
@@ -64,7 +69,7 @@ class Roller:
         self._slots: dict[int, dict[Any, int]] = {layer: {} for layer in self.stands_for}
         for thing, (layer, slot, _) in self.places.items():
             self._slots[layer][thing] = slot
-        self._next_slots = {layer: count(len(things)) for layer, things in short.things.items()}
+        self.slot_counts = {layer: len(things) for layer, things in short.things.items()}
         self._tags: dict[Instruction | None, str] = {}
         """For each op that was made, the op of the source that has its location."""
 
@@ -174,7 +179,8 @@ class Roller:
                 add((op,), node, found[layers.item(node)])
                 unseen += inputs_of(op)
         for layer, own in found.items():
-            slots = dict(zip(chain(*own), self._next_slots[layer]))
+            slots = dict(zip(chain(*own), count(self.slot_counts[layer])))
+            self.slot_counts[layer] += len(slots)
             self._slots[layer] |= slots
             places |= {thing: Place(layer, slot, homes[thing]) for thing, slot in slots.items()}
         return found

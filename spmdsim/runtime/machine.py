@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from spmdsim.ir import Instruction, Module, Region, Value
+from spmdsim.ir import Instruction, Module, Region
 from spmdsim.runtime import batching, reuse
 from spmdsim.runtime.registry import KERNELS, Kernel
 from spmdsim.runtime.rematerialization import rematerialized
-from spmdsim.runtime.steps import Step, finished_by
+from spmdsim.runtime.steps import Key, Step, finished_by
 from spmdsim.runtime.storage import Storage
 from spmdsim.sharding.grid import Grid, Groups, cuts_of, index_by_device
 from spmdsim.support.allocation import building_a_graph
@@ -67,10 +67,14 @@ class Machine:
         self._lock = threading.Lock()
 
     def execute(
-        self, inputs: Sequence[np.ndarray], observe: Observer | None = None
+        self,
+        inputs: Sequence[np.ndarray],
+        observe: Observer | None = None,
+        main: RegionFunction | None = None,
     ) -> tuple[list[np.ndarray], Run]:
+        """`main` is a `function` of this machine's, to run in place of the module."""
         with self._lock, np.errstate(all="ignore"):
-            run_main = self.prepare()
+            run_main = main or self.prepare()
             run = self.run = Run(observe)
             return run_main(*inputs), run
 
@@ -89,27 +93,36 @@ class Machine:
         return self._indices[groups]
 
     def compile(self, region: Region, watched: bool = True) -> RegionFunction:
-        is_main, outputs = region is self.module.main, region.outputs
+        is_main, plain = region is self.module.main, self.steps(region)
         inputs = region.params if is_main else [*region.params, *region.captures()]
-        plain = [
-            Step(op, self._fused(op, fusion) if fusion else self._kernel(op), own)
-            for op, own, fusion in batching.schedule(region, self._storage)
-        ]
 
         @cache
         @building_a_graph()
-        def steps_for(is_observed: bool) -> tuple[list[Step], list[list[Value]]]:
-            """An observer sees each op once and in order, and may keep what it is shown."""
+        def function_for(is_observed: bool) -> RegionFunction:
             steps = plain
             if self._storage and is_main and not is_observed:
-                steps = rematerialized(plain, outputs, self._storage.nbytes)
-            finished = finished_by(steps, outputs)
-            return steps if is_observed else reuse.in_place(steps, finished), finished
+                steps = rematerialized(plain, region.outputs, self._storage.nbytes)
+            return self.function(steps, inputs, region.outputs, is_observed)
 
-        def run_region(*arrays: np.ndarray) -> list[np.ndarray]:
-            values: dict[Value, np.ndarray] = dict(zip(inputs, arrays))
-            observe = self.run.observe if watched else None
-            for (op, kernel, operands), finished in zip(*steps_for(bool(observe))):
+        return lambda *arrays: function_for(watched and bool(self.run.observe))(*arrays)
+
+    def steps(self, region: Region) -> list[Step]:
+        return [
+            Step(op, self._fused(op, fusion) if fusion else self._kernel(op), inputs, op.results)
+            for op, inputs, fusion in batching.schedule(region, self._storage)
+        ]
+
+    def function(
+        self, steps: list[Step], inputs: Sequence[Key], outputs: Sequence[Key], is_observed: bool = False
+    ) -> RegionFunction:
+        """An observer may keep what it is shown, so nothing is then overwritten."""
+        finished = finished_by(steps, outputs)
+        steps = steps if is_observed else reuse.in_place(steps, finished)
+
+        def run_steps(*arrays: np.ndarray) -> list[np.ndarray]:
+            values = dict(zip(inputs, arrays))
+            observe = self.run.observe if is_observed else None
+            for (op, kernel, operands, made), last_read in zip(steps, finished):
                 try:
                     results = kernel(*map(values.__getitem__, operands))
                 except SpmdsimError as error:
@@ -118,12 +131,12 @@ class Machine:
                     results = [results]
                 if observe:
                     observe(op, results := list(results))
-                values.update(zip(op.results, results))
-                for value in finished:
+                values.update(zip(made, results))
+                for value in last_read:
                     del values[value]
             return [values[value] for value in outputs]
 
-        return run_region
+        return run_steps
 
     def elementwise(self, region: Region) -> RegionFunction:
         """A region of scalars, applied to arrays of any one rank: their dims pass for device dims."""

@@ -11,11 +11,20 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from spmdsim.support.limits import Limits, address_space_left
+
 _BLOCK_BYTES = 31 * 2**20
-MOST_AHEAD_BYTES = 4 * _BLOCK_BYTES
-"""About what another core touches while a long program's kernels are made. After that, BLAS needs it."""
+MOST_AHEAD_BYTES = 2 * _BLOCK_BYTES
+"""About what another core touches while a rolled program's steps are made. After that, BLAS needs it."""
 
 np.empty(_BLOCK_BYTES, np.uint8)  # which is freed at once, so that later arrays come from the heap
+
+
+def room_ahead(peak_bytes: int, limits: Limits) -> int:
+    """How much to map. The run may not take it up, so it has to fit beside the run's peak."""
+    if address_space_left() is not None:
+        return 0
+    return min(peak_bytes, MOST_AHEAD_BYTES, limits.memory_bytes - peak_bytes)
 
 
 @contextmanager

@@ -19,8 +19,8 @@ SMALL_BYTES = 2**16
 def rematerialized(steps: list[Step], outputs: Sequence[Value], nbytes: Callable[[Value], int]) -> list[Step]:
     """The same steps, of which some run later or twice, if that lowers the peak."""
     sizes: dict[Value, int] = {}  # of the large values that are made here; a view has that of its array
-    for op, _, operands in steps:
-        for result in op.results:
+    for op, _, operands, results in steps:
+        for result in results:
             size = sum([sizes.get(own, 0) for own in operands]) if op.traits.numpy_view else nbytes(result)
             if size > SMALL_BYTES:
                 sizes[result] = size
@@ -30,7 +30,7 @@ def rematerialized(steps: list[Step], outputs: Sequence[Value], nbytes: Callable
     turn = int(live.argmax())
     saved = {*outputs, *(value for step in steps[turn:] for value in step.operands)}
     recipes: dict[Value, int] = {}
-    for index, (op, _, operands) in enumerate(steps[:turn]):
+    for index, (op, _, operands, _) in enumerate(steps[:turn]):
         is_cheap = (op.traits.elementwise or op.traits.numpy_view) and op.op != "custom_call"
         if not is_cheap or op.result not in sizes:
             continue
@@ -65,8 +65,8 @@ def _live_bytes(steps: list[Step], outputs: Sequence[Value], sizes: Mapping[Valu
     """What waits for each step or a later one."""
     waiting = {value: sizes.get(value, 0) for value in outputs}
     total, live = sum(waiting.values()), []
-    for op, _, operands in reversed(steps):
-        for value in op.results:
+    for _, _, operands, results in reversed(steps):
+        for value in results:
             total -= waiting.pop(value, 0)
         for value in operands:
             if value in sizes and value not in waiting:

@@ -5,9 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from spmdsim.ir import Value
 from spmdsim.runtime.registry import KERNELS, Kernel, KernelFactory
-from spmdsim.runtime.steps import Step
+from spmdsim.runtime.steps import Key, Step
 
 _LEAST_ELEMENTS = 2**12
 
@@ -20,22 +19,22 @@ def allocates(factory: KernelFactory) -> KernelFactory:
     return factory
 
 
-def in_place(steps: Sequence[Step], finished: Sequence[list[Value]]) -> list[Step]:
+def in_place(steps: Sequence[Step], finished: Sequence[list[Key]]) -> list[Step]:
     """The same steps, with kernels that write over the operands that they finish."""
     unshared, changed = _unshared(steps), list(steps)
-    for index, (op, kernel, operands) in enumerate(steps):
+    for index, (op, kernel, operands, results) in enumerate(steps):
         if isinstance(kernel, np.ufunc) and (spare := unshared.intersection(finished[index])):
             slots = tuple([slot for slot, value in enumerate(operands) if value in spare])
-            changed[index] = Step(op, _overwriting(kernel, slots), operands)
+            changed[index] = Step(op, _overwriting(kernel, slots), operands, results)
     return changed
 
 
-def _unshared(steps: Sequence[Step]) -> set[Value]:
+def _unshared(steps: Sequence[Step]) -> set[Key]:
     """The values that have an array of their own, of which no reader keeps a view."""
-    own, viewed = set[Value](), set[Value]()
-    for op, kernel, operands in steps:
+    own, viewed = set[Key](), set[Key]()
+    for op, kernel, operands, results in steps:
         if isinstance(kernel, np.ufunc) or KERNELS.get(op.key) in _ALLOCATING:
-            own.update(op.results)
+            own.update(results)
         else:
             viewed.update(operands)
     return own - viewed

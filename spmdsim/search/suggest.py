@@ -118,10 +118,10 @@ class _Suggester:
             if count < len(self._edit.shardings) and self._budget.left() <= 0:
                 self.is_in_steps = False
                 continue
-            changed = self.trials.what_ifs.variant(WhatIf(list((made | waiting).items())))
+            changed = self.trials.what_ifs.plan(WhatIf(list((made | waiting).items())))
             if traffic_bytes(changed.planned) >= before.traffic_bytes:
                 continue
-            if self._is_allowed(totals := Costs(changed.plan.partitioned, self._costs.hardware).totals):
+            if self._is_allowed(totals := Costs(changed.partitioned, self._costs.hardware).totals):
                 lines = {name: sources[name] for name in waiting if sources.get(name)}
                 yield Suggestion(waiting, totals, before.traffic_bytes - totals.traffic_bytes, lines)
                 made, waiting, before = made | waiting, {}, totals
@@ -131,7 +131,7 @@ class _Suggester:
             return
         self._budget.check()
         trial = self.trials.plan(edit)
-        sent = traffic_bytes(trial.variant.planned)
+        sent = traffic_bytes(trial.plan.planned)
         saves = sent < most * self._sent or (may_tie and sent == self._sent)
         if saves and self._is_allowed(trial.costs.totals):
             self._edit, self._sent = edit, sent

@@ -9,7 +9,7 @@ from itertools import product
 
 from spmdsim.analysis.costs.hardware import Hardware
 from spmdsim.analysis.costs.summary import Costs
-from spmdsim.api.plan import Plan, Variant, WhatIfs
+from spmdsim.api.plan import Plan, WhatIfs, partition
 from spmdsim.api.program import Program
 from spmdsim.ir import Module, Revision, Value
 from spmdsim.search.annotations import Annotation, Edit, edited
@@ -40,13 +40,9 @@ class Budget:
 @dataclass(frozen=True, eq=False)
 class Trial:
     edit: Edit
-    variant: Variant
+    plan: Plan
     copies: Mapping[Value, Value]
     hardware: Hardware | None
-
-    @property
-    def plan(self) -> Plan:
-        return self.variant.plan
 
     @cached_property
     def costs(self) -> Costs:
@@ -77,9 +73,9 @@ class Trials:
         self._tried.add(_key(edit))
         if edit.constraints or None in edit.shardings.values():  # which add or remove ops
             module, made = edited(self.source, edit)
-            return Trial(edit, Variant.of(Program(module, module)), made, self._hardware)
+            return Trial(edit, partition(Program(module, module)), made, self._hardware)
         revision = Revision(self.source, {value: new for value, new in edit.by_value().items() if new})
-        return Trial(edit, self.what_ifs.revise(revision), revision.copies, self._hardware)
+        return Trial(edit, self.what_ifs.plan_revision(revision), revision.copies, self._hardware)
 
     def every_choice(self, edit: Edit, options: Mapping[Annotation, Sequence[Sharding]]) -> Iterable[Edit]:
         """None, if there are too many."""

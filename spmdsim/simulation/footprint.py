@@ -4,16 +4,16 @@ The estimate knows how large each array is, which ops are views, and when each a
 of an observed run, which recomputes nothing and overwrites nothing.
 """
 
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
-from spmdsim.ir import Instruction, Module, Region, Value
+from spmdsim.ir import Instruction, Region, Value
 from spmdsim.ir.traits import Traits
 from spmdsim.ir.types import numpy_type
 from spmdsim.runtime.batching import Fusion, schedule
 from spmdsim.runtime.numerics import working_type
-from spmdsim.runtime.pages import MOST_AHEAD_BYTES
 from spmdsim.runtime.storage import Storage
 from spmdsim.simulation.simulator import Simulator, storage_of
 from spmdsim.spmd.program import DeviceProgram
@@ -21,8 +21,6 @@ from spmdsim.support.errors import LimitError
 from spmdsim.support.limits import Limits, address_space_left
 
 _INDEX_COPIES = 3
-_LONG_PROGRAM_OPS = 5_000
-"""With fewer, the kernels are made before any memory is mapped."""
 
 
 class Footprint(NamedTuple):
@@ -43,33 +41,38 @@ class Footprint(NamedTuple):
 
 def simulator_within_memory(program: DeviceProgram) -> Simulator:
     storage = storage_of(program)
-    footprint = estimate(program, storage)
-    footprint.require(program.module.limits, "running this")
-    return Simulator(program, storage, _ahead_bytes(program.module, footprint.peak_bytes))
+    estimate(program, storage).require(program.module.limits, "running this")
+    return Simulator(program, storage)
 
 
-def _ahead_bytes(module: Module, peak_bytes: int) -> int:
-    """The run may not take up what was mapped for it, so that has to fit beside its peak."""
-    if len(module.main.instructions) < _LONG_PROGRAM_OPS or address_space_left() is not None:
-        return 0
-    return min(peak_bytes, MOST_AHEAD_BYTES, module.limits.memory_bytes - peak_bytes)
+def _as_listed(entries: Mapping[Any, Any]) -> list[Any]:
+    return list(entries.values())
 
 
-def estimate(program: DeviceProgram, storage: Storage | None = None) -> Footprint:
+def estimate(
+    program: DeviceProgram,
+    storage: Storage | None = None,
+    in_every_layer: Callable[[Mapping[Any, Any]], list[Any]] = _as_listed,
+) -> Footprint:
+    """For a rolled program, pass its short one and its `in_every_layer`."""
     main, annotated, storage = program.module.main, program.source, storage or storage_of(program)
     walk = _Allocations(storage)
-    held = sum([param.type.numpy_bytes for param in annotated.main.params])
-    held += sum([walk.stored(param) for param in main.params if storage.varies[param]])
-    running = walk.peak(main)
-    whole = [result.type.numpy_bytes for result in annotated.results]
-    assembling = (
-        sum([walk.stored(output) for output in set(main.outputs)]) + sum(whole) + max(whole, default=0)
-    )
+    held = sum(in_every_layer({param: param.type.numpy_bytes for param in annotated.main.params}))
+    held += sum(in_every_layer({own: walk.stored(own) for own in main.params if storage.varies[own]}))
+    running = _peak_of(in_every_layer(walk.changes(main)))
+    whole = in_every_layer({result: result.type.numpy_bytes for result in annotated.results})
+    returned = dict(zip(main.outputs, annotated.results))  # an array that is returned twice counts once
+    shards = in_every_layer({result: walk.stored(output) for output, result in returned.items()})
+    assembling = sum(shards) + sum(whole) + max(whole, default=0)
     size, place = walk.largest
     for value in (*annotated.main.params, *annotated.main.outputs):
         if value.type.numpy_bytes >= size:
             size, place = value.type.numpy_bytes, value.producer.place if value.producer else value.name
     return Footprint(held + max(running, assembling), place)
+
+
+def _peak_of(changes: Iterable[tuple[int, int]]) -> int:
+    return max(accumulate(chain.from_iterable(changes), initial=0))
 
 
 class _Allocations:
@@ -80,11 +83,15 @@ class _Allocations:
 
     def peak(self, region: Region) -> int:
         """The most that the region's own arrays take at once."""
+        return _peak_of(self.changes(region).values())
+
+    def changes(self, region: Region) -> dict[Instruction, tuple[int, int]]:
+        """For each op, the change in bytes as it starts, and as it ends."""
         steps = schedule(region, self._storage)
         owner: dict[Value, Value] = {}  # the value whose array a view looks into
         last_use: dict[Value, int] = {}
         sizes: dict[Value, int] = {}
-        change = [0] * (len(steps) + 2)
+        starts, ends = [0] * len(steps), [0] * (len(steps) + 1)
         for index, (op, inputs, fusion) in enumerate(steps):
             for value in inputs:
                 last_use[owner.get(value, value)] = index
@@ -100,14 +107,13 @@ class _Allocations:
                 scratch = self._peak_inside(op)
             else:
                 scratch = self._batch(op, fusion) if fusion else self._scratch(op, traits, made)
-            change[index] += made + scratch
-            change[index + 1] -= scratch
+            starts[index], ends[index] = made + scratch, -scratch
             if made > self.largest[0]:
                 self.largest = (made, (op.origin or op).place)
         last_use.update({owner.get(value, value): len(steps) for value in region.outputs})
         for value, size in sizes.items():
-            change[last_use[value] + 1] -= size
-        return max(accumulate(change))
+            ends[last_use[value]] -= size
+        return {step.op: (start, end) for step, start, end in zip(steps, starts, ends)}
 
     def _stays_a_view(self, op: Instruction) -> bool:
         if op.traits.numpy_view == "repeats" or op.operands[0] in self._repeating:

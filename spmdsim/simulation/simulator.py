@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from spmdsim.ir import TensorType
 from spmdsim.runtime import Machine, Run
-from spmdsim.runtime.machine import Observer
-from spmdsim.runtime.pages import mapped_ahead
+from spmdsim.runtime.machine import Observer, RegionFunction
 from spmdsim.runtime.storage import Storage
-from spmdsim.sharding import Groups
+from spmdsim.sharding import Groups, Sharding
 from spmdsim.simulation.shards import Assembled, assemble, distribute, layout_groups
 from spmdsim.spmd import Layout
 from spmdsim.spmd.program import DeviceProgram
@@ -30,27 +31,35 @@ class Execution:
     run: Run
 
 
+class Output(NamedTuple):
+    """What it takes to put a result together."""
+
+    type: TensorType
+    layout: Layout
+    manual: Groups | None
+
+
 class Simulator:
-    def __init__(self, program: DeviceProgram, storage: Storage | None = None, ahead_bytes: int = 0) -> None:
-        """`ahead_bytes` of memory are mapped while the first run makes its kernels."""
-        self._program, self._ahead_bytes = program, ahead_bytes
+    def __init__(self, program: DeviceProgram, storage: Storage | None = None) -> None:
+        self._inputs = program.inputs
+        self._outputs = [
+            Output(value.type, layout, _manual_groups(value.sharding))
+            for value, layout in zip(program.source.results, program.outputs)
+        ]
         edges = {*program.inputs, *program.outputs}
         boundaries = [groups for edge in edges for groups in layout_groups(edge)]
-        shardings = (value.sharding for value in program.source.results)
-        self._manual = [
-            own.mesh.groups_along(own.manual) if own and own.manual else None for own in shardings
-        ]
-        boundaries += filter(None, self._manual)
+        boundaries += [output.manual for output in self._outputs if output.manual]
         self.machine = Machine(program.module, program.grid, boundaries, storage or storage_of(program))
+        self._main: RegionFunction | None = None
 
     def execute(self, arrays: Sequence[np.ndarray], observe: Observer | None = None) -> Execution:
-        ahead_bytes, self._ahead_bytes = self._ahead_bytes, 0
-        with mapped_ahead(ahead_bytes):
-            shards = [distribute(*pair, self.machine) for pair in zip(arrays, self._program.inputs)]
-            outputs, run = self.machine.execute(shards, observe)
-        outputs = list(map(self._of_device_0, outputs, self._manual))
-        results = zip(outputs, (value.type for value in self._program.source.results), self._program.outputs)
-        return Execution([assemble(*result, self.machine) for result in results], run)
+        shards = [distribute(*pair, self.machine) for pair in zip(arrays, self._inputs)]
+        outputs, run = self.machine.execute(shards, observe, self._main)
+        results = [
+            assemble(self._of_device_0(own, manual), type, layout, self.machine)
+            for own, (type, layout, manual) in zip(outputs, self._outputs)
+        ]
+        return Execution(results, run)
 
     def _of_device_0(self, shards: np.ndarray, manual: Groups | None) -> np.ndarray:
         """Along a result's manual axes, devices hold values of their own and not replicas."""
@@ -59,3 +68,7 @@ class Simulator:
         for axis in aligned.axes if manual and (aligned := manual.on(grid)) else ():
             shards = shards.take([place[axis]], axis, mode="clip")
         return shards
+
+
+def _manual_groups(sharding: Sharding | None) -> Groups | None:
+    return sharding.mesh.groups_along(sharding.manual) if sharding and sharding.manual else None

@@ -27,7 +27,7 @@ def shaped(*shape, dtype=jnp.float32):
 def with_fault(plan, kind, which=0):
     """With no records, so that only results can give it away."""
     fault = [fault for fault in planting.all_faults(plan.partitioned) if fault.kind == kind][which]
-    return replace(plan, partitioned=planting.planted(plan.partitioned, fault, records=False))
+    return replace(plan, planned=planting.planted(plan.partitioned, fault, records=False))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_wrong_value_fails_though_the_result_hides_it():
         decode, shaped(2, 32), shaped(32, 8), mesh=MESH, in_specs=(P(None, "m"), P("m"))
     ).plan
     fault = next(own for own in planting.all_faults(plan.partitioned) if own.kind == "scaled by one percent")
-    report = spmdsim.check(replace(plan, partitioned=planting.planted(plan.partitioned, fault)))
+    report = spmdsim.check(replace(plan, planned=planting.planted(plan.partitioned, fault)))
     assert not report and report.ours.divergence.value.producer.op == "dot_general"
     assert report.ours.results[0].verdict == "right"
 

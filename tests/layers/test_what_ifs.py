@@ -19,7 +19,7 @@ import spmdsim
 from spmdsim.analysis.costs.summary import Costs
 from spmdsim.analysis.costs.traffic import traffic_bytes
 from spmdsim.api.overrides import WhatIf, apply_overrides
-from spmdsim.api.plan import Variant, WhatIfs
+from spmdsim.api.plan import Plan, WhatIfs
 from spmdsim.api.planner import plan_every_op
 from spmdsim.api.program import Program
 from spmdsim.ir import Revision
@@ -70,20 +70,20 @@ def outcome(plan, revision):
     try:
         variant = plan(revision)
         traffic = traffic_bytes(variant.planned)
-        return described(variant.plan.partitioned) | {"traffic": traffic}
+        return described(variant.partitioned) | {"traffic": traffic}
     except spmdsim.SpmdsimError as error:
         return {"error": str(error)}
 
 
 def afresh(revision):
     module = revision.clone({})
-    return Variant(Program(module, module), plan_every_op(Revision(module)))
+    return Plan(Program(module, module), plan_every_op(Revision(module)))
 
 
 def assert_replanned_exactly(rng, module, times):
     what_ifs = WhatIfs(Program(module, module))
     for revision in [Revision(module), *(random_revision(rng, module) for _ in range(times))]:
-        found, expected = outcome(what_ifs.revise, revision), outcome(afresh, revision)
+        found, expected = outcome(what_ifs.plan_revision, revision), outcome(afresh, revision)
         assert [name for name in expected if found.get(name) != expected[name]] == []
 
 
@@ -117,7 +117,7 @@ def model():
 @pytest.mark.parametrize("layers", ["*", "15"])
 def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, monkeypatch, layers):
     what_ifs, calls = WhatIfs(model), Counter()
-    first = what_ifs.variant(WhatIf()).plan
+    first = what_ifs.plan(WhatIf())
     before = described(first.partitioned)
     assert first.partitioned.short  # as a report would, which gives its ops their names
 
@@ -129,11 +129,11 @@ def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, 
     count(pipeline, "split_constants")
     count(model.source, "clone")
     change = WhatIf([(f"params[{layers}]", read_spec("P()"))])
-    plan = what_ifs.variant(change).plan
+    plan = what_ifs.plan(change)
     # One layer that differs needs a longer short program, which is then kept too.
     assert set(calls) == (set() if layers == "*" else {"split_constants"})
     calls.clear()
-    what_ifs.variant(change)
+    what_ifs.plan(change)
     assert not calls
     monkeypatch.undo()
 
@@ -149,4 +149,4 @@ def test_a_what_ifs_traffic_is_known_without_writing_its_layers_out(model, monke
     expected = Costs(plan_every_op(Revision(apply_overrides(model, change).source))).totals.traffic_bytes
     assert expected != Costs(spmdsim.partition(model).partitioned).totals.traffic_bytes
     monkeypatch.delattr(stretching.Stretcher, "module")
-    assert traffic_bytes(WhatIfs(model).variant(change).planned) == expected
+    assert traffic_bytes(WhatIfs(model).plan(change).planned) == expected

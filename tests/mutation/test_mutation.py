@@ -51,7 +51,7 @@ def outcomes(plan, seed, count):
         verify(faulty.module)
         if effects.can_change_a_result(faulty, fault):
             try:
-                yield fault, not spmdsim.check(replace(plan, partitioned=faulty), seed=seed).ok
+                yield fault, not spmdsim.check(replace(plan, planned=faulty), seed=seed).ok
             except spmdsim.SpmdsimError as error:
                 yield fault, "loop" in error.cause
 

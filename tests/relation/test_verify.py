@@ -34,7 +34,7 @@ def plan_of(function, *inputs, out=None, mesh=MESH):
 
 def with_fault(plan, kind, op):
     fault = next(own for own in all_faults(plan.partitioned) if (own.kind, own.op) == (kind, op))
-    return replace(plan, partitioned=planted(plan.partitioned, fault))
+    return replace(plan, planned=planted(plan.partitioned, fault))
 
 
 def mlp(size):

@@ -1,44 +1,26 @@
-"""Memory that is mapped ahead of a long program's first run."""
+"""Memory that is mapped ahead of a run."""
 
 import threading
 import tracemalloc
 
-import numpy as np
 import pytest
 
-import spmdsim
-from spmdsim.runtime.pages import MOST_AHEAD_BYTES, mapped_ahead
-from spmdsim.simulation import footprint
-
-SIZE = 2**23
+from spmdsim import Limits
+from spmdsim.runtime import pages
 
 
-def traced_runs(limits):
-    """The most bytes that each of two runs holds."""
-    text = f"HloModule test\nENTRY main {{\nx = f32[{SIZE}] parameter(0)\nROOT y = f32[{SIZE}] negate(x)\n}}"
-    plan, x, peaks = spmdsim.partition(spmdsim.load(text, limits=limits)), np.ones(SIZE, np.float32), []
-    for _ in range(2):
-        tracemalloc.start()
-        (y,) = plan.run(x)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-        assert (y == -1).all()
-    return peaks, footprint.estimate(plan.partitioned).peak_bytes
-
-
-def test_only_a_long_programs_first_run_maps_ahead_and_only_within_the_limit(monkeypatch):
-    (first, _), estimate = traced_runs(spmdsim.Limits())
-    assert first < MOST_AHEAD_BYTES
-    monkeypatch.setattr(footprint, "_LONG_PROGRAM_OPS", 1)
-    (first, second), _ = traced_runs(spmdsim.Limits())
-    assert second < MOST_AHEAD_BYTES < first
-    assert max(traced_runs(spmdsim.Limits(memory_bytes=estimate))[0]) < MOST_AHEAD_BYTES
+def test_what_is_mapped_ahead_fits_beside_the_peak(monkeypatch):
+    limits = Limits(memory_bytes=2**30)
+    found = [pages.room_ahead(peak, limits) for peak in (1000, 2**29, 2**30 - 5)]
+    assert found == [1000, pages.MOST_AHEAD_BYTES, 5]
+    monkeypatch.setattr(pages, "address_space_left", lambda: 2**40)
+    assert pages.room_ahead(2**29, limits) == 0
 
 
 def test_a_run_that_fails_leaves_no_thread_and_no_memory():
     threads = set(threading.enumerate())
     tracemalloc.start()
-    with pytest.raises(ZeroDivisionError), mapped_ahead(MOST_AHEAD_BYTES):
+    with pytest.raises(ZeroDivisionError), pages.mapped_ahead(pages.MOST_AHEAD_BYTES):
         raise ZeroDivisionError
     left, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

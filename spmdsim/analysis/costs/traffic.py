@@ -1,6 +1,7 @@
 """The collectives of a per-device program, and the bytes that they move."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from spmdsim.ir.ops import WINDOWED
 from spmdsim.ir.traffic import is_bound, received_bytes
 from spmdsim.layers.rolled import RolledProgram
 from spmdsim.layers.rolling import Translation
+from spmdsim.layers.shortening import Unsteady
 from spmdsim.sharding import Axes, Groups, Mesh
 from spmdsim.sharding.grid import index_by_device
 from spmdsim.spmd.program import DeviceProgram
@@ -103,8 +105,8 @@ def traffic_bytes(program: DeviceProgram | RolledProgram) -> float:
     """The total of `collectives_of`. A rolled program stays rolled, if its like layers receive the same."""
     if isinstance(program, RolledProgram):
         received = {own.instruction: own.total_bytes for own in collectives(program.planned.module)}
-        if (in_order := program.in_every_layer(received)) is not None:
-            return sum(in_order)
+        with suppress(Unsteady):
+            return sum(program.in_every_layer(received))
         program = program.unrolled
     return total_bytes(collectives_of(program))
 
