@@ -99,7 +99,7 @@ class Machine:
         @cache
         @building_a_graph()
         def function_for(is_observed: bool) -> RegionFunction:
-            steps = plain
+            steps = plain  # an observer sees each op once, and in order
             if self._storage and is_main and not is_observed:
                 steps = rematerialized(plain, region.outputs, self._storage.nbytes)
             return self.function(steps, inputs, region.outputs, is_observed)

@@ -23,3 +23,7 @@ def register_kernel(*keys: str) -> Callable[[KernelFactory], KernelFactory]:
         return factory
 
     return register
+
+
+def has_built_in_kernel(op: Instruction) -> bool:
+    return getattr(KERNELS.get(op.key), "__module__", "").startswith("spmdsim.")

@@ -11,6 +11,7 @@ from spmdsim.layers.rolling import Translation, translated
 from spmdsim.layers.shortening import Unsteady
 from spmdsim.runtime.machine import RegionFunction
 from spmdsim.runtime.pages import mapped_ahead, room_ahead
+from spmdsim.runtime.registry import has_built_in_kernel
 from spmdsim.runtime.rematerialization import rematerialized
 from spmdsim.runtime.steps import Key, Step
 from spmdsim.simulation.footprint import estimate
@@ -30,6 +31,8 @@ class RolledSimulator(Simulator):
         short, in_every_layer = rolled.planned, rolled.in_every_layer
         self._rolled, self._storage = rolled, storage_of(short)
         main, varies = short.module.main, self._storage.varies
+        if not all(map(has_built_in_kernel, main.walk())):  # a plug-in's is made for each op, as documented
+            raise Unsteady
         # Batches and the estimate follow from which devices differ.
         in_every_layer({op: [varies[value] for value in op.results] for op in main.instructions})
         footprint = estimate(short, self._storage, in_every_layer)

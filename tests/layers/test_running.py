@@ -1,6 +1,5 @@
 """Running a repeated layer's kernels for every layer gives exactly what running every op gives."""
 
-from collections import Counter
 from dataclasses import replace
 
 import jax
@@ -75,16 +74,18 @@ def test_a_train_step_runs_without_being_written_out(monkeypatch):
     monkeypatch.setattr(rematerialization, "LEAST_SAVED_BYTES", 0)
     monkeypatch.setattr(rematerialization, "SMALL_BYTES", 0)
     plan, whole, arrays = both_plans(spmdsim.load(models.gpt_step(14, (2, 4), 64, 8, 8)))
-    expected, calls, factory = whole.run(*arrays), Counter(), KERNELS["tanh"]
-
-    def counted(op, machine):
-        calls["made"] += 1
-        return lambda x: calls.update(["run"]) or factory(op, machine)(x)
-
-    monkeypatch.setitem(KERNELS, "tanh", counted)
+    expected = whole.run(*arrays)
     monkeypatch.delattr(RolledProgram, "unrolled")
     assert bits(plan.run(*arrays)) == bits(expected)
-    assert calls == {"made": 5, "run": 2 * 14}
+
+
+def test_a_plug_ins_kernel_is_made_for_every_op(monkeypatch):
+    plan, _, arrays = counting_up(spmdsim.Limits())
+    names = []
+    monkeypatch.setitem(KERNELS, "abs", lambda op, machine: names.append(op.name) or np.abs)
+    plan.run(*arrays)
+    assert names == [op.name for op in plan.partitioned.module.main.walk() if op.op == "abs"]
+    assert len(names) == 20
 
 
 def counting_up(limits):
