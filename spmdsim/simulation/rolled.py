@@ -72,7 +72,8 @@ def _by_op(steps: Sequence[Step], main: Region) -> dict[Instruction, list[Step]]
         waiting.append(step)
         if positions[step.op] > reached:
             found[step.op], waiting, reached = waiting, [], positions[step.op]
-    found.setdefault(main.instructions[-1], []).extend(waiting)
+    if waiting:
+        found.setdefault(main.instructions[-1], []).extend(waiting)
     return found
 
 

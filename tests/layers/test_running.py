@@ -120,3 +120,16 @@ def test_a_wrong_argument_is_named():
     arrays[11] = arrays[11][:4]
     with pytest.raises(spmdsim.InputError, match=r"bounds\[11\]"):
         plan.run(*arrays)
+
+
+def test_a_program_whose_layers_are_all_dead_runs():
+    type = "tensor<8x8xf32>"
+    arguments = ", ".join(f"%{name}: {type}" for name in ["x0", *(f"w{layer}" for layer in range(20))])
+    layers = "\n".join(
+        f"%m{n} = stablehlo.multiply %x{n}, %w{n} : {type}\n%x{n + 1} = stablehlo.tanh %m{n} : {type}"
+        for n in range(20)
+    )
+    text = f"func.func @main({arguments}) -> {type} {{\n{layers}\nreturn %x0 : {type}\n}}"
+    plan, _, arrays = both_plans(spmdsim.load(text))
+    assert isinstance(plan.planned, RolledProgram)
+    assert bits(plan.run(*arrays)) == bits(arrays[:1])
