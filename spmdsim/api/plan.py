@@ -168,8 +168,7 @@ class Plan:
             if simulator := self._rolled_simulator:
                 results = simulator.run(with_tokens(params, as_inputs(without_tokens(params), arrays)))
                 if not any(result.replica_mismatch for result in results):
-                    pairs = zip(results, self.written.source.results)
-                    return [result.array for result, value in pairs if value.type.dtype != "token"]
+                    return [result.array for result in self.only_tensors(results)]
         return None
 
     @cached_property
@@ -179,7 +178,8 @@ class Plan:
         return RolledSimulator(self.planned) if isinstance(self.planned, RolledProgram) else None
 
     def only_tensors(self, results: Sequence[T]) -> list[T]:
-        return [own for own, value in zip(results, self.annotated.results) if value.type.dtype != "token"]
+        signature = self.written.source.results  # reading `annotated` would write the layers out
+        return [own for own, value in zip(results, signature) if value.type.dtype != "token"]
 
     def logs_of(self, execution: "Execution") -> "list[LogEntry]":
         from spmdsim.logs.entries import delivered_logs

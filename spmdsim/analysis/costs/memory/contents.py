@@ -10,6 +10,7 @@ from spmdsim.analysis.costs.memory.timeline import Alive, Memory
 from spmdsim.analysis.layers import Layers
 from spmdsim.analysis.naming import Names, noun
 from spmdsim.ir import Instruction, TensorType, Value
+from spmdsim.layers.rolling import translated
 from spmdsim.spmd.program import DeviceProgram
 
 
@@ -103,7 +104,7 @@ class Contents:
 
     @cached_property
     def _recorded(self) -> Mapping[Value, Value | None]:
-        return Layers.of(self._program).entries(_recorded, lambda whole, at: at(whole))
+        return Layers.of(self._program).entries(_recorded, translated)
 
     @cached_property
     def _argument_usages(self) -> dict[Value, Usage]:
