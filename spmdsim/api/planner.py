@@ -36,7 +36,7 @@ class Planner:
         self._propagator = cache(Propagator)
         """The module's, or that of a short program that stands for it."""
         self._precedents = Precedents()
-        self._by_layer = LayerPlanner(module, self._plan_every_op)
+        self._by_layer = LayerPlanner(module, self._plan_every_op, with_spare=True)
 
     @building_a_graph()
     def plan(self, revision: Revision) -> DeviceProgram | RolledProgram:

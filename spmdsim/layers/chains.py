@@ -1,7 +1,7 @@
 """Which layers are exactly alike, and which hands what to which."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Container, Hashable, Mapping, Set
 from functools import cached_property
 from itertools import compress, count
 from typing import NamedTuple, TypeVar
@@ -98,7 +98,7 @@ class Chains:
         """These layers and their neighbours."""
         return {*layers, *(other.layer for own in layers for other in self.neighbours[own].values())}
 
-    def follow(self, layer: int, link: Link, kept: Set[int]) -> Neighbour | None:
+    def follow(self, layer: int, link: Link, kept: Container[int]) -> Neighbour | None:
         """The nearest of the `kept` layers along a link."""
         for _ in self.neighbours:
             other = self.neighbours[layer].get(link)

@@ -31,8 +31,11 @@ _PATTERNS = (1, 2, 3, 4, 6)
 class LayerPlanner:
     """For revisions of one module. Its layers are found once, and each short program is made once."""
 
-    def __init__(self, module: Module, plan: Callable[[Revision], DeviceProgram]) -> None:
-        self._module, self._plan = module, plan
+    def __init__(
+        self, module: Module, plan: Callable[[Revision], DeviceProgram], with_spare: bool = False
+    ) -> None:
+        """`with_spare` plans one more layer, so that the same short program serves a change in any one."""
+        self._module, self._plan, self._with_spare = module, plan, with_spare
         self._chains: dict[int, Chains] = {}
         self._shortened: dict[tuple[Chains, frozenset[int]], Shortened] = {}
 
@@ -41,9 +44,7 @@ class LayerPlanner:
         for chains, ends in self._choices(revision):
             # An error is left for the whole program to raise, which has the user's names.
             with suppress(Unsteady, SpmdsimError):
-                if (chains, ends) not in self._shortened:
-                    self._shortened[chains, ends] = shorten(self._module, chains, ends)
-                short = self._shortened[chains, ends]
+                short = self._short(chains, ends)
                 if any([is_observer(op) or "partitioner" in op.attrs for op in short.module.main.walk()]):
                     return None  # each log has a number of its own, and users' partitioners are to be called
                 program = self._plan(short.revised(revision))
@@ -66,11 +67,26 @@ class LayerPlanner:
                 merged = np.where(layers.layer == SHARED, SHARED, layers.layer // size)
                 self._chains[size] = Chains(layers._replace(total=-(-layers.total // size), layer=merged))
             chains = self._chains[size]
-            if _is_worthwhile(chains, ends := chains.ends_with(revision.shardings)):
+            ends = chains.ends_with(revision.shardings)
+            if _is_worthwhile(chains, ends - self._for_the_spare(chains, ends)):
                 yield chains, ends
                 if _is_worthwhile(chains, wider := frozenset(chains.around(ends))):
                     yield chains, wider
                 return
+
+    def _for_the_spare(self, chains: Chains, ends: frozenset[int]) -> frozenset[int]:
+        """The layer that a revision has set apart, if there is just one."""
+        odd = ends - chains.ends
+        return odd if self._with_spare and len(odd) == 1 else frozenset()
+
+    def _short(self, chains: Chains, ends: frozenset[int]) -> Shortened:
+        if odd := self._for_the_spare(chains, ends):
+            with suppress(Unsteady):
+                return self._short(chains, ends - odd).setting_apart(*odd)
+        if (chains, ends) not in self._shortened:
+            with_spare = self._with_spare and ends == chains.ends
+            self._shortened[chains, ends] = shorten(self._module, chains, ends, with_spare)
+        return self._shortened[chains, ends]
 
 
 def _annotates_a_call(revision: Revision) -> bool:

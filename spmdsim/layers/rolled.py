@@ -66,14 +66,13 @@ class RolledProgram:
         Raises `Unsteady` if like layers differ in their entries' `fields`.
         """
         roller = self._roller
-        keys, templates, references, _ = roller.records(entries, moved, fields)
+        keys, templates, referents, _ = roller.records(entries, moved, fields)
         if moved is as_it_is:
             return roller.in_order(keys, lambda layer: templates[roller.models[layer]])
 
         def of_layer(layer: int) -> list[T]:
-            model = roller.models[layer]
-            at = references[model].table(self._numbers, layer).__getitem__
-            return [moved(entry, at) for entry in templates[model]]
+            at = referents.table(self._numbers, layer).__getitem__
+            return [moved(entry, at) for entry in templates[roller.models[layer]]]
 
         return roller.in_order(keys, of_layer)
 

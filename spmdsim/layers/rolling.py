@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, count, pairwise
+from itertools import chain, count, pairwise, repeat
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from spmdsim.ir import Instruction, Module, Region, Value, inputs_of
 from spmdsim.ir.instruction import NOWHERE
-from spmdsim.layers.recognition import SHARED
-from spmdsim.layers.references import References
+from spmdsim.layers.references import References, Referents
 from spmdsim.layers.shortening import TAG_END, Place, Shortened, Unsteady
 from spmdsim.layers.templates import Template, Things
 
@@ -32,21 +31,20 @@ def translated(thing: V, at: Translation) -> V:
 
 
 class RolledModule(NamedTuple):
-    """Each table is by kept layer."""
-
     short: Module
     templates: dict[int, Template]
-    things: dict[int, References]
-    names: dict[int, References]
-    lines: dict[int, References]
+    """By kept layer."""
+    things: Referents
+    names: Referents
+    lines: Referents
 
 
 class RolledRecords(NamedTuple):
-    """Each table is by kept layer. The `entries` have indices in place of ops and values."""
+    """The `keys` and `entries` are by kept layer, and the entries have indices in place of ops and values."""
 
     keys: dict[int, list[Any]]
     entries: dict[int, list[Any]]
-    references: dict[int, References]
+    referents: Referents
     moved: Callable[[Any, Translation], Any]
 
 
@@ -58,17 +56,10 @@ class Roller:
         """It gains what was made of the short program."""
         self._short, self._nodes = replace(short, places=self.places), short.chains.nodes
         self.contents = short.chains.contents
-        self.models = {
-            layer: layer if layer == SHARED or layer in short.kept else short.model
-            for layer in (*range(short.chains.layers.total), SHARED)
-        }
-        """For each layer of the whole program, the kept one that stands for it."""
-        self.stands_for: dict[int, list[int]] = {layer: [] for layer in (*short.kept, SHARED)}
-        for layer, model in self.models.items():
-            self.stands_for[model].append(layer)
-        self._slots: dict[int, dict[Any, int]] = {layer: {} for layer in self.stands_for}
-        for thing, (layer, slot, _) in self.places.items():
-            self._slots[layer][thing] = slot
+        self.models, self.stands_for = short.models, short.stands_for
+        self._references = {layer: References(things) for layer, things in short.things.items()}
+        tags = {layer: [thing.name for thing in things] for layer, things in short.things.items()}
+        self._names, self._lines = ({layer: References(own) for layer, own in tags.items()} for _ in range(2))
         self.slot_counts = {layer: len(things) for layer, things in short.things.items()}
         self._tags: dict[Instruction | None, str] = {}
         """For each op that was made, the op of the source that has its location."""
@@ -93,15 +84,15 @@ class Roller:
         returned: dict[int, list[Value]] = {layer: [] for layer in own}
         for result, output in zip(module.results, main.outputs):
             returned[short.places[result].layer].append(output)
-        things, names, lines = self._references(), self._references(), self._references()
+        things, names, lines = self._references, self._names, self._lines
         templates = {
             layer: Template.of(
                 own[layer], returned[layer], things[layer], names[layer], lines[layer], self._tag
             )
             for layer in own
         }
-        self._require_steady(templates, things, names, lines)
-        return RolledModule(module, templates, things, names, lines)
+        self._require_steady(templates)
+        return RolledModule(module, templates, *(Referents(short, own) for own in (things, names, lines)))
 
     def records(
         self,
@@ -110,18 +101,19 @@ class Roller:
         fields: Callable[[V], Any] = lambda v: v,
     ) -> RolledRecords:
         """Entries about things of the modules that have been rolled. Two are compared by their `fields`."""
-        places, references = self.places, self._references()
+        places, references = self.places, self._references
         keys = self.by_layer([key for key in entries if key in places])
         templates = {
             layer: [moved(entries[key], references[layer].__getitem__) for key in own]
             for layer, own in keys.items()
         }
+        referents = Referents(self._short, references)
         compared = {
             layer: ([places[key].slot for key in keys[layer]], list(map(fields, templates[layer])))
             for layer in self._short.steady
         }
-        self._require_steady(compared, references)
-        return RolledRecords(keys, templates, references, moved)
+        self._require_steady(compared)
+        return RolledRecords(keys, templates, referents, moved)
 
     def by_layer(self, things: Iterable[K]) -> dict[int, list[K]]:
         listed: dict[int, list[K]] = {layer: [] for layer in self.stands_for}
@@ -139,16 +131,9 @@ class Roller:
         found = list(chain.from_iterable(map(of_layer, self.models)))
         return [*map(found.__getitem__, np.argsort(nodes, kind="stable").tolist())]
 
-    def _references(self) -> dict[int, References]:
-        return {layer: References(self._short, layer, slots) for layer, slots in self._slots.items()}
-
-    def _require_steady(self, templates: Mapping[int, Any], *references: Mapping[int, References]) -> None:
-        model = self._short.model
-        if any(templates[layer] != templates[model] for layer in self._short.steady):
+    def _require_steady(self, templates: Mapping[int, Any]) -> None:
+        if any(templates[layer] != templates[self._short.model] for layer in self._short.steady):
             raise Unsteady
-        for own in references:
-            for layer, layers in self.stands_for.items():
-                own[layer].require_like(own[model], layers)
 
     def _place(self, nodes: Iterable[tuple[Any, int]], recorded: Iterable[Value]) -> dict[int, Things]:
         """Give a slot to each new thing."""
@@ -179,10 +164,12 @@ class Roller:
                 add((op,), node, found[layers.item(node)])
                 unseen += inputs_of(op)
         for layer, own in found.items():
-            slots = dict(zip(chain(*own), count(self.slot_counts[layer])))
-            self.slot_counts[layer] += len(slots)
-            self._slots[layer] |= slots
-            places |= {thing: Place(layer, slot, homes[thing]) for thing, slot in slots.items()}
+            things, first = [*chain(*own)], self.slot_counts[layer]
+            self.slot_counts[layer] += len(things)
+            self._references[layer].update(zip(things, count(first)))
+            places.update(
+                zip(things, map(Place, repeat(layer), count(first), map(homes.__getitem__, things)))
+            )
         return found
 
     def _tag(self, op: Instruction) -> Any:

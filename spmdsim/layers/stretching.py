@@ -25,15 +25,15 @@ class Stretcher:
     def module(self, rolled: RolledModule) -> Module:
         (short, templates, things, names, lines), models = rolled, self._models.items()
         # All values come first, since a layer reads those of the layers on both sides.
-        named = {layer: names[model].table(self._names, layer) for layer, model in models}
+        named = {layer: names.table(self._names, layer) for layer in self._models}
         for layer, model in models:
             templates[model].add_values(self._things[layer], named[layer])
         outputs = {
             layer: templates[model].add_ops(
                 self._things[layer],
-                things[model].table(self._things, layer),
+                things.table(self._things, layer),
                 named[layer],
-                lines[model].table(self._locations, layer),
+                lines.table(self._locations, layer),
             )
             for layer, model in models
         }
@@ -43,14 +43,14 @@ class Stretcher:
         return replace(short, main=main, results=self._gathered(short.results))
 
     def records(self, rolled: RolledRecords) -> LazyMapping[Any, Any]:
-        keys, entries, references, moved = rolled
+        keys, entries, referents, moved = rolled
 
         def written_out() -> dict[Any, Any]:
             slots = self._slots(keys)
 
             def of_layer(layer: int) -> list[tuple[Any, Any]]:
                 model = self._models[layer]
-                at = references[model].table(self._things, layer).__getitem__
+                at = referents.table(self._things, layer).__getitem__
                 return [(at(slot), moved(entry, at)) for slot, entry in zip(slots[model], entries[model])]
 
             return dict(self.roller.in_order(keys, of_layer))
@@ -58,13 +58,13 @@ class Stretcher:
         return LazyMapping(written_out)
 
     def written(self, thing: K) -> K:
-        """A thing of the short program, as it was written out for its own layer."""
-        layer, slot, _ = self._places[thing]
-        return self._things[layer][slot]
+        """A thing of the short program, as it was written out for the first layer that it stands for."""
+        place = self._places[thing]
+        return self._things[self.roller.stands_for[place.layer][0]][place.slot]
 
     def likes(self, thing: K) -> list[K]:
-        own, slot, _ = self._places[thing]
-        return [self._things[layer][slot] for layer in self.roller.stands_for[own]]
+        place = self._places[thing]
+        return [self._things[layer][place.slot] for layer in self.roller.stands_for[place.layer]]
 
     def _gathered(self, things: Sequence[K]) -> list[K]:
         """The likes of these things in every layer, in the whole program's order."""

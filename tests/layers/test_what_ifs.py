@@ -14,8 +14,10 @@ from jax.sharding import PartitionSpec as P
 from layers.layered_programs import MESH, described, layered_program, pin
 from propagation.random_lowerings import random_lowering
 from propagation.random_programs import random_program
+from workloads import models
 
 import spmdsim
+from spmdsim.analysis.costs.hardware import load_hardware
 from spmdsim.analysis.costs.summary import Costs
 from spmdsim.analysis.costs.traffic import traffic_bytes
 from spmdsim.api.overrides import WhatIf, apply_overrides
@@ -25,6 +27,7 @@ from spmdsim.api.program import Program
 from spmdsim.ir import Revision
 from spmdsim.layers import planning, stretching
 from spmdsim.propagation import pipeline
+from spmdsim.report.plan_json import plan_json
 from spmdsim.sharding import Dim, Sharding
 from spmdsim.sharding.specs import read_spec
 from spmdsim.source.lookup import tensor_values
@@ -80,9 +83,13 @@ def afresh(revision):
     return Plan(Program(module, module), plan_every_op(Revision(module)))
 
 
-def assert_replanned_exactly(rng, module, times):
+def random_revisions(rng, module, times):
+    return [Revision(module), *(random_revision(rng, module) for _ in range(times))]
+
+
+def assert_replanned_exactly(module, revisions):
     what_ifs = WhatIfs(Program(module, module))
-    for revision in [Revision(module), *(random_revision(rng, module) for _ in range(times))]:
+    for revision in revisions:
         found, expected = outcome(what_ifs.plan_revision, revision), outcome(afresh, revision)
         assert [name for name in expected if found.get(name) != expected[name]] == []
 
@@ -92,15 +99,49 @@ def assert_replanned_exactly(rng, module, times):
 def test_any_module_is_replanned_exactly(seed):
     rng = random.Random(seed)
     for source in (random_program(rng), random_program(rng), random_lowering(rng)):
-        assert_replanned_exactly(rng, spmdsim.load(source).source, 6)
+        module = spmdsim.load(source).source
+        assert_replanned_exactly(module, random_revisions(rng, module, 6))
 
 
 @settings(phases=[Phase.generate], max_examples=settings().max_examples // 3)
 @given(seeds)
 def test_layers_are_replanned_exactly(seed):
+    module = spmdsim.load(layered_program(seed)).source
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planning, "MOST_KEPT", 1)
-        assert_replanned_exactly(random.Random(seed), spmdsim.load(layered_program(seed)).source, 3)
+        assert_replanned_exactly(module, random_revisions(random.Random(seed), module, 3))
+
+
+@settings(phases=[Phase.generate], max_examples=settings().max_examples // 3)
+@given(seeds)
+def test_a_change_in_any_one_layer_is_replanned_exactly(seed):
+    rng, module = random.Random(seed), spmdsim.load(layered_program(seed)).source
+    revisions = [
+        Revision(module, {param: random_sharding(rng, module.mesh, param.type.rank)})
+        for param in rng.sample(module.main.params, 3)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "MOST_KEPT", 1)
+        assert_replanned_exactly(module, revisions)
+
+
+def test_of_two_layers_that_need_one_reshard_the_earlier_makes_it():
+    """Layer 20 is written to need it, and each other layer is then changed to."""
+
+    def forward(weights, bias, x):
+        for w in weights:
+            x = x + pin(w * bias, P("a"))
+        return x
+
+    def argument(spec):
+        return jax.ShapeDtypeStruct((8, 8), jnp.float32, sharding=NamedSharding(MESH, spec))
+
+    weights = [argument(P(None, "b") if layer == 20 else P("a")) for layer in range(32)]
+    module = spmdsim.load(
+        jax.jit(forward).trace(weights, argument(P()), argument(P("a"))), platform="cpu"
+    ).source
+    unusual = module.main.params[20].sharding
+    assert_replanned_exactly(module, [Revision(module, {w: unusual}) for w in module.main.params[:32]])
 
 
 @pytest.fixture
@@ -130,7 +171,7 @@ def test_a_what_if_neither_copies_the_program_nor_finds_its_layers_again(model, 
     count(model.source, "clone")
     change = WhatIf([(f"params[{layers}]", read_spec("P()"))])
     plan = what_ifs.plan(change)
-    # One layer that differs needs a longer short program, which is then kept too.
+    # Here a change reaches the layer's neighbours. That needs a longer short program, which is then kept too.
     assert set(calls) == (set() if layers == "*" else {"split_constants"})
     calls.clear()
     what_ifs.plan(change)
@@ -150,3 +191,18 @@ def test_a_what_ifs_traffic_is_known_without_writing_its_layers_out(model, monke
     assert expected != Costs(spmdsim.partition(model).partitioned).totals.traffic_bytes
     monkeypatch.delattr(stretching.Stretcher, "module")
     assert traffic_bytes(WhatIfs(model).plan(change).planned) == expected
+
+
+def test_one_short_program_serves_a_change_in_any_layer_of_a_train_step(monkeypatch):
+    program = spmdsim.load(models.gpt_step(12, (2, 4), 64, 8, 8))
+    what_ifs, chip = WhatIfs(program), load_hardware("h100")
+    first = what_ifs.plan(WhatIf())
+    for layer in (0, 1, 2, 4, 6, 9, 10, 11):
+        change = WhatIf([(f"state['params']['blocks'][{layer}]['up']", read_spec("P()"))])
+        with monkeypatch.context() as patch:
+            patch.delattr(pipeline, "split_constants")
+            plan = what_ifs.plan(change)
+        expected = plan_every_op(Revision(apply_overrides(program, change).source))
+        assert traffic_bytes(plan.planned) == traffic_bytes(expected) != traffic_bytes(first.planned)
+        assert described(plan.partitioned) == described(expected)
+        assert plan_json(Costs(plan.partitioned, chip)) == plan_json(Costs(expected, chip))
