@@ -71,45 +71,49 @@ ROWS = [
     ),
     _replanned("A what-if on GPT-3 with its traffic, against the first plan", "every layer", "priced"),
     _replanned("The same what-if with every layer written out", "every layer", "written out"),
-    _replanned("A what-if in one layer alone, with its traffic", "one layer", "priced"),
-    _replanned("The same what-if with every layer written out", "one layer", "written out"),
+    _replanned("A what-if in one layer alone: the median of its weights", "median", "priced"),
+    _replanned("A what-if in one layer alone: the slowest", "slowest", "priced"),
     Row("Planning 100 layers, against 10", _planned(100), _planned(10)),
     Row("Planning 4,096 devices, against 8", _planned(10), _planned(10, (2, 4))),
 ]
 
 
-def what_if(program: Any, in_every_layer: bool = True) -> Any:
-    """A large weight is replicated. Unless in every layer, then in one from the middle."""
-    from spmdsim.api.overrides import WhatIf
-    from spmdsim.sharding.specs import read_spec
+def time_what_ifs(source: Any, each_weight: bool = False) -> dict[str, float]:
+    """The first plan, which loads the program, and what-ifs that replicate a weight.
 
-    weights = [own for own in program.source.main.params if re.match(r"\w+\['(params|model)'", own.name)]
-    name = max(weights[len(weights) // 2 :], key=lambda weight: weight.type.size).name
-    pattern = re.sub(r"\[\d+\]", "[*]", name) if in_every_layer else name
-    return WhatIf([(pattern, read_spec("P()"))])
-
-
-def time_what_ifs(source: Any) -> dict[str, float]:
-    """The first plan, which loads the program, and two more. Each is timed to its traffic, and then on."""
+    They are a large weight in every layer, and then perhaps `each_weight` of one layer from the middle.
+    """
     from spmdsim import load
     from spmdsim.analysis.costs.traffic import traffic_bytes
     from spmdsim.api.overrides import WhatIf
     from spmdsim.api.plan import WhatIfs
+    from spmdsim.sharding.specs import read_spec
 
-    seconds, plans = {}, []
-
-    def plan(name: str, change: WhatIf, start: float) -> None:
-        variant = what_ifs.plan(change)
+    def priced(*replicated: str) -> tuple[Any, float]:
+        start = time.perf_counter()
+        variant = what_ifs.plan(WhatIf([(name, read_spec("P()")) for name in replicated]))
         traffic_bytes(variant.planned)
-        seconds[f"{name} priced"] = time.perf_counter() - start
-        plans.append(variant.partitioned)
-        seconds[f"{name} written out"] = time.perf_counter() - start
+        return variant, time.perf_counter() - start
 
     start = time.perf_counter()
     what_ifs = WhatIfs(program := load(source))
-    plan("first", WhatIf(), start)
-    plan("every layer", what_if(program), time.perf_counter())
-    plan("one layer", what_if(program, in_every_layer=False), time.perf_counter())
+    loading = time.perf_counter() - start
+    weights = [own for own in program.source.main.params if re.match(r"\w+\['(params|model)'", own.name)]
+    large = max(weights[len(weights) // 2 :], key=lambda weight: weight.type.size).name
+    seconds, plans = {}, []
+    for name, before, change in (
+        ("first", loading, []),
+        ("every layer", 0, [re.sub(r"\[\d+\]", "[*]", large)]),
+    ):
+        variant, planning = priced(*change)
+        start = time.perf_counter()
+        plans.append(variant.partitioned)
+        seconds[f"{name} priced"] = before + planning
+        seconds[f"{name} written out"] = before + planning + time.perf_counter() - start
+    if each_weight:
+        layer = large.rpartition("[")[0]
+        each = [priced(weight.name)[1] for weight in weights if weight.name.startswith(layer)]
+        seconds |= {"median priced": statistics.median(each), "slowest priced": max(each)}
     return seconds
 
 
@@ -132,7 +136,7 @@ def measure(case: Case) -> dict[str, float]:
     if case.engine == "xla":
         compiled = timed("prepare", lowered.compile)
     elif case.engine == "replan":
-        seconds |= time_what_ifs(lowered)
+        seconds |= time_what_ifs(lowered, each_weight=True)
     else:
         plan = timed("prepare", lambda: spmdsim.partition(spmdsim.load(lowered)))
     if case.engine in ("xla", "spmdsim"):
