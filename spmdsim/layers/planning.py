@@ -41,10 +41,9 @@ class LayerPlanner:
 
     def plan(self, revision: Revision) -> RolledProgram | None:
         """It unrolls to what `plan` gives for the revision. None if there is no shortcut to that."""
-        for chains, ends in self._choices(revision):
+        for short in filter(None, self._choices(revision)):
             # An error is left for the whole program to raise, which has the user's names.
             with suppress(Unsteady, SpmdsimError):
-                short = self._short(chains, ends)
                 if any([is_observer(op) or "partitioner" in op.attrs for op in short.module.main.walk()]):
                     return None  # each log has a number of its own, and users' partitioners are to be called
                 program = self._plan(short.revised(revision))
@@ -58,7 +57,7 @@ class LayerPlanner:
     def _layers(self) -> Layers | None:
         return find_layers(Nodes(self._module), LEAST_LAYERS)
 
-    def _choices(self, revision: Revision) -> Iterator[tuple[Chains, frozenset[int]]]:
+    def _choices(self, revision: Revision) -> Iterator[Shortened | None]:
         """The ends as they are, and then with their neighbours, for passes that take a layer to settle."""
         if (layers := self._layers) is None or _annotates_a_call(revision):
             return
@@ -68,25 +67,24 @@ class LayerPlanner:
                 self._chains[size] = Chains(layers._replace(total=-(-layers.total // size), layer=merged))
             chains = self._chains[size]
             ends = chains.ends_with(revision.shardings)
-            if _is_worthwhile(chains, ends - self._for_the_spare(chains, ends)):
-                yield chains, ends
-                if _is_worthwhile(chains, wider := frozenset(chains.around(ends))):
-                    yield chains, wider
+            if (lent := self._with_spare_lent(chains, ends - chains.ends)) or _is_worthwhile(chains, ends):
+                yield lent or self._short(chains, ends)
+                yield self._short(chains, frozenset(chains.around(ends)))
                 return
 
-    def _for_the_spare(self, chains: Chains, ends: frozenset[int]) -> frozenset[int]:
-        """The layer that a revision has set apart, if there is just one."""
-        odd = ends - chains.ends
-        return odd if self._with_spare and len(odd) == 1 else frozenset()
-
-    def _short(self, chains: Chains, ends: frozenset[int]) -> Shortened:
-        if odd := self._for_the_spare(chains, ends):
+    def _with_spare_lent(self, chains: Chains, odd: frozenset[int]) -> Shortened | None:
+        """The first short program, if it can serve a revision that sets these layers apart."""
+        if self._with_spare and len(odd) == 1 and (short := self._short(chains, frozenset(chains.ends))):
             with suppress(Unsteady):
-                return self._short(chains, ends - odd).setting_apart(*odd)
-        if (chains, ends) not in self._shortened:
-            with_spare = self._with_spare and ends == chains.ends
-            self._shortened[chains, ends] = shorten(self._module, chains, ends, with_spare)
-        return self._shortened[chains, ends]
+                return short.setting_apart(*odd)
+        return None
+
+    def _short(self, chains: Chains, ends: frozenset[int]) -> Shortened | None:
+        if (chains, ends) not in self._shortened and _is_worthwhile(chains, ends):
+            with suppress(Unsteady):
+                with_spare = self._with_spare and ends == chains.ends
+                self._shortened[chains, ends] = shorten(self._module, chains, ends, with_spare)
+        return self._shortened.get((chains, ends))
 
 
 def _annotates_a_call(revision: Revision) -> bool:

@@ -44,7 +44,7 @@ class Shortened:
     model: int
     """The steady layer that stands for those that were taken out."""
     spare: int
-    """The steady layer that is lent to one of those, if that is set apart."""
+    """Another, to lend to one of those that is set apart. It is the model if there is none."""
     guest: int
     """The layer that the spare stands for: itself, unless it is lent."""
     _links: dict[tuple[int, int, int], frozenset[Link]] = field(default_factory=dict)
@@ -73,9 +73,10 @@ class Shortened:
 
     def setting_apart(self, layer: int) -> "Shortened":
         """The same module, for a revision in which one more layer differs from its likes."""
-        host, guest = (layer, self.guest) if layer in self.steady else (self.spare, layer)
-        if not (steady := self.steady - {host}):
+        if self.spare == self.model:
             raise Unsteady
+        host, guest = (layer, self.guest) if layer in self.steady else (self.spare, layer)
+        steady = self.steady - {host}
         return _in_order(replace(self, steady=steady, model=min(steady), guest=guest))
 
     def revised(self, whole: Revision) -> Revision:
@@ -106,7 +107,9 @@ def shorten(module: Module, chains: Chains, ends: frozenset[int], with_spare: bo
     sequence = chains.layers.sequence
     around = chains.around(ends)
     inner = sorted(set(range(chains.layers.total)) - around)
-    model, spare = inner[0], inner[len(inner) // 2 if with_spare else 0]
+    model, middle = inner[0], inner[len(inner) // 2]
+    # Where layers also read past their neighbours, one that stands alone cannot be spliced in.
+    spare = middle if with_spare and len(chains.around({middle})) <= 3 else model
     kept = frozenset({*around, model, spare})
     spliced: dict[int, list[tuple[Value, Value]]] = {}
     handed = []

@@ -206,3 +206,19 @@ def test_one_short_program_serves_a_change_in_any_layer_of_a_train_step(monkeypa
         assert traffic_bytes(plan.planned) == traffic_bytes(expected) != traffic_bytes(first.planned)
         assert described(plan.partitioned) == described(expected)
         assert plan_json(Costs(plan.partitioned, chip)) == plan_json(Costs(expected, chip))
+
+
+@pytest.mark.parametrize("layers", [11, 16, 17])
+def test_layers_that_read_past_their_neighbours_do_without_a_spare(layers, monkeypatch):
+    def forward(weights, x):
+        earlier = x
+        for w in weights:
+            earlier, x = x, jnp.tanh(x @ w) + earlier
+        return x
+
+    monkeypatch.setattr(planning, "MOST_KEPT", 1)
+    x = jax.ShapeDtypeStruct((8, 8), jnp.float32, sharding=NamedSharding(MESH, P("a", "b")))
+    program = spmdsim.load(jax.jit(forward).trace([x] * layers, x), platform="cpu")
+    assert type(WhatIfs(program).plan(WhatIf()).planned) is type(spmdsim.partition(program).planned)
+    module, whole = program.source, Sharding.whole(program.source.mesh, 2)
+    assert_replanned_exactly(module, [Revision(module, {w: whole}) for w in module.main.params])
