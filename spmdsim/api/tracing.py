@@ -59,7 +59,7 @@ class Function:
         def placed(leaf: Any) -> Any:
             spec = getattr(leaf.sharding, "spec", PartitionSpec())
             place = (
-                jax.sharding.SingleDeviceSharding(device)
+                jax.sharding.make_single_device_sharding(device)
                 if self.mesh is None
                 else NamedSharding(single, spec)
             )

@@ -74,7 +74,7 @@ class Excerpt(NamedTuple):
         depth, place = int(depths.deepest[deepest]), f"{file}:{self.before + deepest + 1}"
         limits.require("nesting", depth, f"brackets are nested {depth:,} deep", place)
         if depths.braces[count - 1] > 0:
-            opening = int(np.flatnonzero(np.append(0, depths.braces[:count]) <= 0)[-1])
+            opening = int(np.flatnonzero(np.insert(depths.braces[:count], 0, 0) <= 0)[-1])
             last = max(number for number, line in enumerate(self.lines) if line.strip())
             raise InputError(
                 f"the text ends before the '{{' of line {self.before + opening + 1} is closed",
