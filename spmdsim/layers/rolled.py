@@ -79,8 +79,8 @@ class RolledProgram:
     @cached_property
     def _numbers(self) -> list[list[int]]:
         """By layer and slot."""
-        numbers, slots = count(), self._roller.slot_counts
-        return [list(islice(numbers, slots[model])) for model in self._roller.models.values()]
+        numbers, roller = count(), self._roller
+        return [list(islice(numbers, roller.slot_count(model))) for model in roller.models.values()]
 
     @cached_property
     @building_a_graph()

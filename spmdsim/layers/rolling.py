@@ -60,7 +60,6 @@ class Roller:
         self._references = {layer: References(things) for layer, things in short.things.items()}
         tags = {layer: [thing.name for thing in things] for layer, things in short.things.items()}
         self._names, self._lines = ({layer: References(own) for layer, own in tags.items()} for _ in range(2))
-        self.slot_counts = {layer: len(things) for layer, things in short.things.items()}
         self._tags: dict[Instruction | None, str] = {}
         """For each op that was made, the op of the source that has its location."""
 
@@ -115,6 +114,9 @@ class Roller:
         self._require_steady(compared)
         return RolledRecords(keys, templates, referents, moved)
 
+    def slot_count(self, kept: int) -> int:
+        return len(self._references[kept])
+
     def by_layer(self, things: Iterable[K]) -> dict[int, list[K]]:
         listed: dict[int, list[K]] = {layer: [] for layer in self.stands_for}
         for thing in things:
@@ -164,8 +166,7 @@ class Roller:
                 add((op,), node, found[layers.item(node)])
                 unseen += inputs_of(op)
         for layer, own in found.items():
-            things, first = [*chain(*own)], self.slot_counts[layer]
-            self.slot_counts[layer] += len(things)
+            things, first = [*chain(*own)], self.slot_count(layer)
             self._references[layer].update(zip(things, count(first)))
             places.update(
                 zip(things, map(Place, repeat(layer), count(first), map(homes.__getitem__, things)))

@@ -63,9 +63,8 @@ class Simulator:
 
     def _of_device_0(self, shards: np.ndarray, manual: Groups | None) -> np.ndarray:
         """Along a result's manual axes, devices hold values of their own and not replicas."""
-        grid = self.machine.grid
-        place = np.argwhere(grid.device_ids() == 0)[0] if manual else ()
-        for axis in aligned.axes if manual and (aligned := manual.on(grid)) else ():
+        place = np.argwhere(self.machine.grid.device_ids() == 0)[0] if manual else ()
+        for axis in aligned.axes if manual and (aligned := self.machine.aligned(manual)) else ():
             shards = shards.take([place[axis]], axis, mode="clip")
         return shards
 
